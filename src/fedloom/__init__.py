@@ -1,0 +1,3 @@
+"""A federated-learning laboratory on PyTorch."""
+
+__version__ = "0.1.0"

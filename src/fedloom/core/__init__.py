@@ -1,0 +1,1 @@
+"""Servers, clients, messages, state and the batch loop. No files, printing or processes."""

@@ -1,0 +1,75 @@
+"""Data as the rounds see it: one table of samples, and the rows that each client holds."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Row numbers per client, stored end to end so that a million clients cost two arrays."""
+
+    rows: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def of(cls, parts: Sequence[Sequence[int] | np.ndarray]) -> Self:
+        offsets = np.cumsum([0, *map(len, parts)], dtype=np.int64)
+        return cls(np.concatenate([np.asarray(part, np.int64) for part in parts]), offsets)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, client: int) -> np.ndarray:
+        return self.rows[self.offsets[client] : self.offsets[client + 1]]
+
+
+@dataclass(frozen=True)
+class FederatedData:
+    """Samples dealt to clients.
+
+    `x` holds a sample per row, channels first, and may be a read-only memory map. Bytes reach the model as
+    `x * scale + shift`; floats and token ids reach it unchanged. `y` holds indices into `classes`.
+    """
+
+    x: np.ndarray
+    y: np.ndarray
+    classes: tuple[str, ...]
+    train: Shares
+    test: Shares
+    scale: float = 1 / 127.5
+    shift: float = -1.0
+    name: str = "data"
+    client_names: tuple[str, ...] | None = None
+    dealt: bool = True  # False where the clients came with the data, so no split setting applied
+    recipe: dict[str, Any] = field(default_factory=dict)  # how it was split, as plain values
+    notes: tuple[str, ...] = ()  # what the user should hear: top-ups, pooling, classes left out
+
+    @property
+    def clients(self) -> int:
+        return len(self.train)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.x.shape[1:]
+
+    def counts(self, shares: Shares) -> np.ndarray:
+        """Samples per client and class."""
+        cells = np.repeat(np.arange(len(shares)), shares.sizes) * len(self.classes) + self.y[shares.rows]
+        return np.bincount(cells, minlength=len(shares) * len(self.classes)).reshape(len(shares), -1)
+
+    def fingerprint(self) -> str:
+        """A digest that changes with any sample, label, class name, scaling or assignment to a client."""
+        facts = [self.x.shape, self.x.dtype.name, self.classes, self.scale, self.shift]
+        digest = hashlib.sha256(json.dumps(facts).encode())
+        for array in (self.x, self.y, self.train.rows, self.train.offsets, self.test.rows, self.test.offsets):
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()

@@ -1,0 +1,108 @@
+"""Records, and the trees of tensors and plain values that work, state and messages are made of."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from torch import Tensor
+
+from fedloom.core.weights import Weights
+
+
+class Record:
+    """Named values, read as attributes. Immutable: `replace` returns a changed copy."""
+
+    def __init__(self, /, **fields: Any) -> None:
+        self.__dict__.update(fields)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"No field {name!r} here; the fields are: {', '.join(vars(self)) or 'none'}.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"A record cannot change; use .replace({name}=...) and return the result.")
+
+    def __contains__(self, name: str) -> bool:
+        return name in vars(self)
+
+    def __repr__(self) -> str:
+        return f"Record({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return vars(self).get(name, default)
+
+    def replace(self, /, **fields: Any) -> Self:
+        return type(self)(**(vars(self) | fields))
+
+
+# One type in several roles; the names say which role a signature means.
+Work = State = Message = Batch = Output = Record
+
+Outline = tuple[Any, ...]
+_PLAIN = (type(None), bool, int, float, str)
+
+
+def flatten(tree: Any) -> tuple[list[Tensor], Outline]:
+    """Split a tree into its tensors and an outline of all else.
+
+    A tree is a tensor, a plain value, `Weights`, or a record, dict, list or tuple of trees. The outline is
+    hashable, and survives a trip through JSON.
+    """
+    tensors: list[Tensor] = []
+
+    def visit(node: Any) -> Outline:
+        if isinstance(node, Tensor):
+            tensors.append(node)
+            return ("tensor",)
+        if isinstance(node, Weights):
+            tensors.extend(node.values())
+            return ("weights", tuple(node.params), tuple(node.buffers))
+        if isinstance(node, Record):
+            return ("record", tuple(vars(node)), tuple(map(visit, vars(node).values())))
+        if isinstance(node, Mapping) and all(isinstance(key, str | int) for key in node):
+            return ("dict", tuple(node), tuple(map(visit, node.values())))
+        if isinstance(node, list | tuple):
+            return ("list" if isinstance(node, list) else "tuple", tuple(map(visit, node)))
+        if isinstance(node, _PLAIN):
+            return ("value", node)
+        raise TypeError(
+            f"Work, state and messages cannot hold a {type(node).__name__}. Use tensors, Weights, numbers and "
+            "text, in records, lists, or dicts with text or int keys."
+        )
+
+    return tensors, visit(tree)
+
+
+def unflatten(tensors: Sequence[Tensor], outline: Sequence[Any]) -> Any:
+    """The inverse of `flatten`."""
+    return _build(iter(tensors), outline)
+
+
+def _build(tensors: Iterator[Tensor], outline: Sequence[Any]) -> Any:
+    match outline:
+        case ["tensor"]:
+            return next(tensors)
+        case ["weights", params, buffers]:
+            return Weights(
+                {name: next(tensors) for name in params}, {name: next(tensors) for name in buffers}
+            )
+        case ["record" | "dict" as kind, keys, children]:
+            fields = {key: _build(tensors, child) for key, child in zip(keys, children, strict=True)}
+            return Record(**fields) if kind == "record" else fields
+        case ["list" | "tuple" as kind, children]:
+            items = [_build(tensors, child) for child in children]
+            return items if kind == "list" else tuple(items)
+        case ["value", value]:
+            return value
+    raise ValueError(f"Not an outline of a tree: {outline!r:.80}")
+
+
+def map_tensors(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Apply `function` to each tensor of `tree` and its counterparts in `others`."""
+    tensors, outline = flatten(tree)
+    columns = zip(tensors, *(flatten(other)[0] for other in others), strict=True)
+    return unflatten([function(*column) for column in columns], outline)
+
+
+def signature(tree: Any) -> Hashable:
+    """What two trees share when one can stand in for the other in a recorded step."""
+    tensors, outline = flatten(tree)
+    return outline, tuple((tensor.shape, tensor.dtype) for tensor in tensors)

@@ -1,0 +1,1 @@
+"""Runs clients' work fast: recorded steps, kernels, worker processes and GPUs."""

@@ -1,0 +1,1 @@
+"""Vector kernels for matrix products and convolutions, specialised per shape."""

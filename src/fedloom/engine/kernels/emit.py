@@ -1,0 +1,223 @@
+"""A small language for writing vector loops in Python, which emits LLVM IR.
+
+Python runs once, at compile time: its `for` unrolls, while `with k.loop(n) as i` is a loop at run time.
+Shapes and strides are Python ints, so all code is specialised to them.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from llvmlite import ir
+
+F32, I8, I32, I64, BOOL = ir.FloatType(), ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.IntType(1)
+POINTER = ir.PointerType()
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Target:
+    """The vector unit that code is tuned for. Code is correct on any CPU whatever these say."""
+
+    lanes: int  # float32 values in a register
+    registers: int
+
+
+def size_of(kind: ir.Type) -> int:
+    return 4 if kind == F32 else kind.width // 8
+
+
+def _operator(on_floats: str | None, on_ints: str | None, swap: bool = False) -> Callable[..., "Value"]:
+    def apply(self: "Value", other: "Operand") -> "Value":
+        a, b = self.k.alike(other, self) if swap else self.k.alike(self, other)
+        return Value(
+            self.k, getattr(self.k.builder, str(on_floats if a.kind == F32 else on_ints))(a.ir, b.ir)
+        )
+
+    return apply
+
+
+def _comparison(symbol: str) -> Callable[["Value", "Operand"], "Value"]:
+    def apply(self: "Value", other: "Operand") -> "Value":
+        a, b = self.k.alike(self, other)
+        builder = self.k.builder
+        on_floats = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
+        return Value(self.k, (on_floats if a.kind == F32 else builder.icmp_signed)(symbol, a.ir, b.ir))
+
+    return apply
+
+
+class Value:
+    """A scalar or a vector at run time. Scalars and Python numbers broadcast; NaN compares as in IEEE 754."""
+
+    def __init__(self, k: "Kernel", value: ir.Value) -> None:
+        self.k, self.ir = k, value
+        vector = isinstance(value.type, ir.VectorType)
+        self.kind: ir.Type = value.type.element if vector else value.type
+        self.lanes: int = value.type.count if vector else 1
+
+    __add__ = __radd__ = _operator("fadd", "add")
+    __mul__ = __rmul__ = _operator("fmul", "mul")
+    __sub__, __rsub__ = _operator("fsub", "sub"), _operator("fsub", "sub", swap=True)
+    __truediv__, __rtruediv__ = _operator("fdiv", None), _operator("fdiv", None, swap=True)
+    __floordiv__, __mod__ = _operator(None, "udiv"), _operator(None, "urem")  # for indices, never negative
+    __and__, __or__, __xor__ = _operator(None, "and_"), _operator(None, "or_"), _operator(None, "xor")
+    __lshift__, __rshift__ = _operator(None, "shl"), _operator(None, "lshr")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+    eq, ne = _comparison("=="), _comparison("!=")
+
+
+Operand = Value | float
+Index = Value | int
+
+
+class Variable:
+    """A value that a loop updates. LLVM keeps it in a register."""
+
+    def __init__(self, k: "Kernel", initial: Value) -> None:
+        self.k, self._type = k, initial.ir.type
+        with k.builder.goto_entry_block():
+            self._slot = k.builder.alloca(self._type)
+        self.set(initial)
+
+    def get(self) -> Value:
+        return Value(self.k, self.k.builder.load(self._slot, typ=self._type))
+
+    def set(self, value: Value) -> None:
+        self.k.builder.store(value.ir, self._slot)
+
+
+@dataclass(frozen=True)
+class Array:
+    """Strided memory. Strides count elements; a vector covers `lanes` neighbours in memory."""
+
+    k: "Kernel"
+    pointer: ir.Value
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    kind: ir.Type = F32
+
+    def address(self, index: Sequence[Index]) -> ir.Value:
+        offset = sum(i * stride for i, stride in zip(index, self.strides, strict=True) if stride)
+        return self.k.builder.gep(self.pointer, [self.k.value(offset).ir], True, source_etype=self.kind)
+
+    def load(self, *index: Index, lanes: int = 1) -> Value:
+        loaded = self.k.builder.load(
+            self.address(index), typ=typed(self.kind, lanes), align=size_of(self.kind)
+        )
+        return Value(self.k, loaded)
+
+    def store(self, value: Value, *index: Index) -> None:
+        self.k.builder.store(value.ir, self.address(index), align=size_of(self.kind))
+
+    def permute(self, *order: int) -> "Array":
+        shape, strides = (tuple(each[axis] for axis in order) for each in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+
+def typed(kind: ir.Type, lanes: int) -> ir.Type:
+    return kind if lanes == 1 else ir.VectorType(kind, lanes)
+
+
+def dense(shape: Sequence[int]) -> tuple[int, ...]:
+    """Row-major strides."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class Kernel:
+    """One function, `void name(scratch, pointer, ...)`, being written."""
+
+    def __init__(self, module: ir.Module, name: str, pointers: int, target: Target) -> None:
+        self.target = target
+        self.scratch_bytes = 0
+        self.function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER] * (pointers + 1)), name)
+        self._scratch, *self.pointers = self.function.args
+        self.builder = ir.IRBuilder(self.function.append_basic_block("entry"))
+        body = self.function.append_basic_block("body")
+        self.builder.branch(body)
+        self.builder.position_at_end(body)
+
+    def finish(self) -> None:
+        self.builder.ret_void()
+
+    def scratch(self, *shape: int, kind: ir.Type = F32) -> Array:
+        """Aligned, dense memory that holds nothing from one call to the next."""
+        pointer = self.builder.gep(self._scratch, [I64(self.scratch_bytes)], True, source_etype=I8)
+        self.scratch_bytes += -(-math.prod(shape) * size_of(kind) // ALIGNMENT) * ALIGNMENT
+        return Array(self, pointer, shape, dense(shape), kind)
+
+    def value(self, operand: Operand, kind: ir.Type | None = None, lanes: int = 1) -> Value:
+        """`operand` as a run-time value of `lanes` lanes. A Python int is an index unless `kind` says."""
+        if not isinstance(operand, Value):
+            kind = kind or (F32 if isinstance(operand, float) else I64)
+            number = kind(float(operand) if kind == F32 else int(operand))
+            return Value(self, number if lanes == 1 else typed(kind, lanes)([number] * lanes))
+        if operand.lanes == lanes or lanes == 1:
+            return operand
+        first = self.builder.insert_element(typed(operand.kind, lanes)(ir.Undefined), operand.ir, I32(0))
+        return self.shuffle(Value(self, first), [0] * lanes)
+
+    def alike(self, *operands: Operand) -> list[Value]:
+        values = [operand for operand in operands if isinstance(operand, Value)]
+        kind, lanes = values[0].kind if values else None, max((value.lanes for value in values), default=1)
+        return [self.value(operand, kind, lanes) for operand in operands]
+
+    def shuffle(self, a: Value, picks: Sequence[int], b: Value | None = None) -> Value:
+        """The lanes `picks` of `a` followed by `b`."""
+        mask = ir.VectorType(I32, len(picks))(list(picks))
+        return Value(self, self.builder.shuffle_vector(a.ir, (b or a).ir, mask))
+
+    def select(self, condition: Value, a: Operand, b: Operand) -> Value:
+        first, second = (self.value(each, lanes=condition.lanes) for each in self.alike(a, b))
+        return Value(self, self.builder.select(condition.ir, first.ir, second.ir))
+
+    def intrinsic(self, name: str, *operands: Operand) -> Value:
+        """Call `llvm.<name>`, whose operands and result share one type."""
+        values = self.alike(*operands)
+        kind, lanes = values[0].kind, values[0].lanes
+        name = f"llvm.{name}.{f'v{lanes}' if lanes > 1 else ''}{'f32' if kind == F32 else kind}"
+        return Value(self, self.call(name, typed(kind, lanes), *(value.ir for value in values)))
+
+    def call(self, name: str, result: ir.Type, *arguments: Any) -> ir.Value:
+        module = self.function.module
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.builder.call(module.globals.get(name) or ir.Function(module, signature, name), arguments)
+
+    def fma(self, a: Operand, b: Operand, c: Operand) -> Value:
+        """`a * b + c`, in one instruction where the CPU has it."""
+        return self.intrinsic("fmuladd", a, b, c)
+
+    def variable(self, initial: Operand, lanes: int = 1) -> Variable:
+        return Variable(self, self.value(initial, lanes=lanes))
+
+    @contextmanager
+    def loop(self, stop: Index, start: Index = 0, step: int = 1) -> Iterator[Value]:
+        counter = self.variable(start)
+        test, body, after = (self.function.append_basic_block() for _ in range(3))
+        self.builder.branch(test)
+        self.builder.position_at_end(test)
+        index = counter.get()
+        self.builder.cbranch((index < stop).ir, body, after)
+        self.builder.position_at_end(body)
+        yield index
+        counter.set(index + step)
+        self.builder.branch(test)
+        self.builder.position_at_end(after)
+
+    def tiles(self, extent: int, size: int) -> Iterator[tuple[Index, int]]:
+        """Cover `range(extent)`: yields (start, size) inside a loop over whole tiles, then for the rest."""
+        whole = extent // size * size
+        if whole == size:
+            yield 0, size
+        elif whole:
+            with self.loop(whole, step=size) as start:
+                yield start, size
+        if whole < extent:
+            yield whole, extent - whole
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        with self.builder.if_then(condition.ir):
+            yield

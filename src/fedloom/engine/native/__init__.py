@@ -1,0 +1,1 @@
+"""Compiles a recorded step to machine code for this CPU."""

@@ -1,0 +1,1 @@
+"""What a user can ask for, checked before any work starts. Nothing here imports torch."""
