@@ -1,0 +1,90 @@
+"""A read-only view of a run folder. It needs no torch, and runs no code from the folder."""
+
+import itertools
+import os
+import tomllib
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedloom.results import files, tables
+from fedloom.results.tables import Row
+from fedloom.settings.errors import Refused
+
+CONFIG = "config.toml"
+SUMMARY = "summary.json"
+SPLIT = "split.csv"
+CHECKPOINT = "checkpoint"
+
+
+class Result:
+    """A run as its folder describes it. Each table is read on first use; empty cells are None."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        if not (self.path / SUMMARY).is_file():
+            raise Refused(
+                f"{self.path} is not a run folder: it has no {SUMMARY}. Give the folder that a run wrote, or "
+                "start the run again if it was stopped while it was being set up."
+            )
+        self.summary: dict[str, Any] = files.read_versioned(self.path / SUMMARY)
+        with files.reading(self.path / SUMMARY):
+            self.status: str = self.summary["status"]
+        with files.reading(self.path / CONFIG):
+            self.config: dict[str, Any] = tomllib.loads((self.path / CONFIG).read_text("utf-8"))
+        self._folder = self.path.absolute()  # tables are read later, perhaps from another working folder
+
+    @cached_property
+    def metrics(self) -> list[Row]:
+        return tables.read_rows(self._table("metrics.csv"))
+
+    @cached_property
+    def clients(self) -> list[Row]:
+        return tables.read_rows(self._table("clients.csv"))
+
+    @cached_property
+    def scalars(self) -> list[Row]:
+        return tables.read_rows(self._table("scalars.csv"))
+
+    @cached_property
+    def counts(self) -> dict[str, np.ndarray]:
+        """Samples per client and class, under "train" and "test"."""
+        with files.reading(self.path / SUMMARY):
+            return tables.read_split(self._folder / SPLIT, self.summary["split_shape"])
+
+    @cached_property
+    def scores(self) -> dict[str, Row]:
+        """The scores of each model at the last round that was scored."""
+        return tables.last_scores(tables.read_backwards(self._table("metrics.csv")))
+
+    @property
+    def headline(self) -> str | None:
+        """The model that stands for the run: the personal ones if they were scored, else the global one."""
+        return next((name for name in ("personal", "global", *self.scores) if name in self.scores), None)
+
+    @property
+    def accuracy(self) -> float | None:
+        """The headline model's test accuracy over all samples, at the last round that was scored."""
+        return self.scores[self.headline]["test_accuracy"] if self.headline else None
+
+    def last_clients(self) -> list[Row]:
+        """The clients' rows of the last round that was scored, without reading the rounds before it."""
+        if not self.headline:
+            return []
+        last = self.scores[self.headline]["round"]
+        rows = tables.read_backwards(self._table("clients.csv"))
+        recent = itertools.takewhile(lambda row: row["round"] >= last, rows)
+        return [row for row in recent if row["round"] == last][::-1]
+
+    def __repr__(self) -> str:
+        parts = [repr(str(self.path)), self.status]
+        if self.headline and self.accuracy is not None:
+            at = self.scores[self.headline]["round"]
+            parts.append(f"round {at}: {self.headline} test accuracy {self.accuracy:.4f}")
+        return f"Result({tables.printable(', '.join(parts))})"
+
+    def _table(self, name: str) -> Path:
+        behind = name in self.summary.get("tables_behind", ())
+        return self._folder / CHECKPOINT / name if behind else self._folder / name
