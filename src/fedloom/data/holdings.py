@@ -1,0 +1,113 @@
+"""How many samples of which class each client holds, and the arithmetic on such counts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+# NumPy promises that this generator's streams never change, so a seed gives one split in every version.
+Random = np.random.RandomState
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """One entry per client and class that it holds, sorted by class. A full table could be too large."""
+
+    client: np.ndarray
+    label: np.ndarray
+    count: np.ndarray
+    clients: int
+
+    @classmethod
+    def of(cls, owners: np.ndarray, labels: np.ndarray, clients: int) -> Self:
+        cells, count = np.unique(labels * clients + owners, return_counts=True)
+        return cls(cells % clients, cells // clients, count, clients)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.bincount(self.client, self.count, self.clients).astype(np.int64)
+
+    def by_class(self) -> Iterator[tuple[int, slice]]:
+        labels, starts = np.unique(self.label, return_index=True)
+        for label, start, stop in zip(labels, starts, [*starts[1:], len(self.label)], strict=True):
+            yield label, slice(start, stop)
+
+    def deal(self, labels: np.ndarray, rng: Random) -> np.ndarray:
+        """Draw which samples make up the counts, and return each sample's client."""
+        owners = np.empty(len(labels), np.int64)
+        owners[shuffled_groups(labels, rng)] = np.repeat(self.client, self.count)
+        return owners
+
+    def topped_up(self, minimum: int, keep: int) -> Self:
+        """Bring as many clients as possible to `minimum`, from the largest, with no change of classes.
+
+        A client keeps `keep` samples of each of its classes. The move is a maximum flow from clients to
+        classes and back, because a sample may have to be passed on through clients that have none to spare.
+        """
+        held = self
+        for largest_only in (True, False):
+            sizes = held.sizes
+            if sizes.min() < minimum:
+                spare = excess(sizes, minimum) if largest_only else np.maximum(sizes - minimum, 0)
+                held = held._moved(spare, np.maximum(minimum - sizes, 0), keep)
+        return held
+
+    def _moved(self, spare: np.ndarray, lacking: np.ndarray, keep: int) -> Self:
+        from scipy.sparse import csr_matrix
+        from scipy.sparse.csgraph import maximum_flow
+
+        everyone, label = np.arange(self.clients), self.clients + self.label
+        source, sink = label.max() + 1, label.max() + 2
+        edges = [
+            np.broadcast_arrays(source, everyone, spare),
+            np.broadcast_arrays(self.client, label, self.count - keep),
+            np.broadcast_arrays(label, self.client, lacking.sum()),
+            np.broadcast_arrays(everyone, sink, lacking),
+        ]
+        tail, head, capacity = np.concatenate(edges, axis=1).astype(np.int32)
+        graph = csr_matrix((capacity, (tail, head)), shape=(sink + 1, sink + 1))
+        given_up = maximum_flow(graph, source, sink).flow[self.client, label]
+        return replace(self, count=self.count - np.asarray(given_up).ravel())
+
+
+def shuffled_groups(groups: np.ndarray, rng: Random) -> np.ndarray:
+    """Positions sorted by group, in random order within each."""
+    order = rng.permutation(len(groups))
+    return order[np.argsort(groups[order], kind="stable")]
+
+
+def ranks(groups: np.ndarray, rng: Random) -> np.ndarray:
+    """Number the members of each group from 0, at random."""
+    order, sizes = shuffled_groups(groups, rng), np.bincount(groups)
+    rank = np.empty(len(groups), np.int64)
+    rank[order] = np.arange(len(groups)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return rank
+
+
+def apportion(total: int, weights: np.ndarray, rng: Random) -> np.ndarray:
+    """Whole shares of `total`: round down, and give what is left to the largest fractions, ties at random."""
+    exact = weights * (total / weights.sum())
+    counts = exact.astype(np.int64)
+    if left := total - counts.sum():
+        fractions = exact - counts
+        bar = np.partition(fractions, -left)[-left]
+        above, tied = fractions > bar, np.flatnonzero(fractions == bar)
+        counts += above
+        counts[rng.permutation(tied)[: left - above.sum()]] += 1
+    return counts
+
+
+def excess(sizes: np.ndarray, minimum: int) -> np.ndarray:
+    """What each client gives up if the largest are cut to one level so that all can reach `minimum`."""
+    needed = np.maximum(minimum - sizes, 0).sum()
+    level, too_high = minimum, int(sizes.max()) + 1
+    while too_high - level > 1:
+        middle = (level + too_high) // 2
+        if np.maximum(sizes - middle, 0).sum() >= needed:
+            level = middle
+        else:
+            too_high = middle
+    given = np.maximum(sizes - level - 1, 0)
+    given[np.flatnonzero(sizes > level)[: needed - given.sum()]] += 1
+    return given

@@ -1,0 +1,122 @@
+"""Read IDX files, the format of MNIST and its relatives."""
+
+import gzip
+import math
+import re
+import struct
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fedloom.data.decoded import decode_once
+from fedloom.data.samples import Samples, number_classes
+from fedloom.settings.errors import Refused
+
+MAX_BYTES = 2**32  # per file, unpacked
+MAX_DEPTH = 3  # folders below the given one, as in data/MNIST/raw
+NAME = re.compile(
+    r"(?P<set>.*?)(?P<part>train|t10k|test)[-_](?P<kind>images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?", re.I
+)
+IMPOSTORS = {b"<": "a web page", b"version https://git-lfs": "a Git LFS pointer", b"PK": "a zip archive"}
+
+
+def read_path(path: Path) -> Samples | None:
+    """Read the set in a folder, or the one that a file belongs to. None if there are no IDX files."""
+    sets = defaultdict(list)
+    for file in _search(path if path.is_dir() else _home(path), MAX_DEPTH):
+        sets[_home(file), _role(file)[0]].append(file)
+    found = [files for files in sets.values() if path.is_dir() or path in files]
+    if len(found) > 1:
+        choices = ", ".join(str(files[-1]) for files in found)
+        raise Refused(f"{path} holds several data sets. Choose one by giving one of its files: {choices}.")
+    return read_files(found[0]) if found else None
+
+
+def read_files(files: Sequence[Path]) -> Samples:
+    """Read the files of one set. Of a file's copies, packed or not, the first counts."""
+    roles = {_role(file)[1:]: file for file in reversed(files)}
+    notes = []
+    if ("test", "images") in roles and ("test", "labels") not in roles:
+        notes.append(f"{roles.pop(('test', 'images'))} has no labels, so it is not used.")
+    parts = ("train", "test") if ("test", "labels") in roles else ("train",)
+    needed = [(part, kind) for part in parts for kind in ("images", "labels")]
+    if missing := [" ".join(role) for role in needed if role not in roles]:
+        raise Refused(
+            f"{_home(files[0])} lacks the {' and '.join(missing)}. "
+            "Add them, named like train-images-idx3-ubyte.gz and t10k-labels-idx1-ubyte.gz."
+        )
+    used = [roles[role] for role in needed]
+    transposed = _role(files[0])[0].startswith("emnist")
+    samples = decode_once(used, f"idx {transposed=}", lambda: _decode(used, transposed))
+    return replace(samples, notes=tuple(notes))
+
+
+def _role(file: Path) -> tuple[str, str, str]:
+    match = NAME.fullmatch(file.name.lower())
+    assert match
+    return match["set"], "train" if match["part"] == "train" else "test", match["kind"]
+
+
+def _home(file: Path) -> Path:
+    """The folder of a file's set: some archives wrap each file, or each part, in a folder of its own."""
+    wrapped = NAME.fullmatch(file.parent.name) or file.parent.name.lower() in ("train", "test")
+    return _home(file.parent) if wrapped else file.parent
+
+
+def _search(folder: Path, depth: int) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith((".", "__MACOSX", "lost+found")):
+            continue
+        if path.is_dir():
+            if depth:
+                yield from _search(path, depth - 1)
+        elif NAME.fullmatch(path.name) and path.is_file():
+            yield path
+
+
+def _decode(files: Sequence[Path], transposed: bool) -> Samples:
+    images = [read_array(file, 3) for file in files[::2]]
+    labels = [read_array(file, 1) for file in files[1::2]]
+    for x, y, x_file, y_file in zip(images, labels, files[::2], files[1::2], strict=True):
+        if len(x) != len(y):
+            raise Refused(
+                f"{x_file} holds {len(x)} images but {y_file} holds {len(y)} labels. Use files of one set."
+            )
+        if x.shape[1:] != images[0].shape[1:]:
+            raise Refused(
+                f"The images of {x_file} are {x.shape[1:]} but those of {files[0]} are "
+                f"{images[0].shape[1:]}. Use files of one set."
+            )
+    x = np.concatenate(images)
+    y, classes = number_classes(np.concatenate(labels))
+    x = np.ascontiguousarray(x.swapaxes(1, 2) if transposed else x)
+    return Samples(x[:, None], y, classes, is_test=np.arange(len(y)) >= len(labels[0]))
+
+
+def read_array(path: Path, dimensions: int) -> np.ndarray:
+    """The unsigned bytes in one file, in the shape that its header gives."""
+
+    def bad(cause: str) -> Refused:
+        return Refused(f"{path} {cause}. Replace it with a complete IDX file.")
+
+    with path.open("rb") as raw:
+        file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+        try:
+            header = file.read(4 + 4 * dimensions)
+            if len(header) < 4 + 4 * dimensions or header[:4] != bytes([0, 0, 8, dimensions]):
+                start = (header + file.read(64)).lstrip()
+                guess = next((what for sign, what in IMPOSTORS.items() if start.startswith(sign)), None)
+                raise bad(f"is {guess}" if guess else f"lacks the header of {dimensions}-dimensional bytes")
+            shape = struct.unpack(f">{dimensions}I", header[4:])
+            if not 0 < (size := math.prod(shape)) <= MAX_BYTES:
+                raise bad(f"declares {size:,} bytes; from 1 to {MAX_BYTES:,} can be read")
+            content = file.read(size + 1)
+        except (EOFError, gzip.BadGzipFile, zlib.error):
+            raise bad("is cut off or damaged") from None
+    if len(content) != size:
+        raise bad(f"is {'longer' if len(content) > size else 'shorter'} than its header says")
+    return np.frombuffer(content, np.uint8).reshape(shape)

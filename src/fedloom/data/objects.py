@@ -1,0 +1,115 @@
+"""Read data that is handed over in Python: arrays, tensors or Datasets, whole or one per client."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedloom.data.arrays import as_array, as_labels, join_features
+from fedloom.data.items import class_names, read_dataset
+from fedloom.data.samples import Samples, number_classes
+from fedloom.settings.errors import Refused
+
+FORMS = (
+    "Give (x, y), a Dataset with a length, {'train': ..., 'test': ...} of those, "
+    "or a list or dict with one of these per client."
+)
+
+
+@dataclass(frozen=True)
+class Piece:
+    x: np.ndarray
+    labels: np.ndarray
+    names: tuple[str, ...] | None  # of the labels 0, 1, ..., if a Dataset knows them
+    client: int
+    is_test: bool
+
+
+def read_objects(given: Any) -> Samples:
+    per_client = isinstance(given, Mapping | list | tuple) and not _is_pair(given) and not _has_parts(given)
+    if per_client:
+        clients = list(given.items() if isinstance(given, Mapping) else enumerate(given))
+        if not clients:
+            raise Refused(f"The data is empty. {FORMS}")
+        pieces = [
+            piece
+            for client, (name, held) in enumerate(clients)
+            for piece in _pieces(held, client, f"data of client {name!r}")
+        ]
+    else:
+        pieces = _pieces(given, 0, "data")
+    x, notes = join_features([piece.x for piece in pieces])
+    y, classes = _join_labels(pieces)
+    sizes = [len(piece.x) for piece in pieces]
+    return Samples(
+        x,
+        y,
+        classes,
+        is_test=np.repeat([piece.is_test for piece in pieces], sizes),
+        owners=np.repeat([piece.client for piece in pieces], sizes) if per_client else None,
+        client_names=tuple(map(str, given)) if per_client and isinstance(given, Mapping) else None,
+        notes=notes,
+    )
+
+
+def _has_parts(given: Any) -> bool:
+    return isinstance(given, Mapping) and any(str(key).lower() in ("train", "test") for key in given)
+
+
+def _is_pair(given: Any) -> bool:
+    """Tell (x, y) from two clients: labels are an array, or a list of single values."""
+    if not isinstance(given, list | tuple) or len(given) != 2:
+        return False
+    if isinstance(y := given[1], list | tuple | range):
+        return not y or y[0] is None or np.isscalar(y[0]) or getattr(y[0], "shape", None) == ()
+    return hasattr(y, "__array__")
+
+
+def _pieces(given: Any, client: int, what: str) -> list[Piece]:
+    if not _has_parts(given):
+        parts = {"train": (given, what)}
+    elif "train" in given and set(given) <= {"train", "test"}:
+        parts = {part: (given[part], f"{part} {what}") for part in ("train", "test") if part in given}
+    else:
+        raise Refused(f"The {what} has the keys {list(given)}. Give 'train' and, if there is one, 'test'.")
+    pieces = []
+    for part, (held, called) in parts.items():
+        if _is_pair(held):
+            x, y, names = as_array(held[0], called), as_array(held[1], called), None
+        elif _is_dataset(held):
+            x, y, names = *read_dataset(held, called), class_names(held)
+        else:
+            raise Refused(f"The {called} is a {type(held).__name__}, which cannot be read. {FORMS}")
+        if x.ndim == 0 or y.ndim == 0 or len(x) != len(y):
+            raise Refused(f"The {called} has x of shape {x.shape} and y of {y.shape}. Give a label per row.")
+        if len(x):
+            pieces.append(Piece(x, as_labels(y, called), names, client, part == "test"))
+        elif part == "train":
+            raise Refused(f"The {called} has no samples. Give it some, or leave it out.")
+    return pieces
+
+
+def _is_dataset(given: Any) -> bool:
+    plain = isinstance(given, Mapping | list | tuple | str | bytes) or hasattr(given, "__array__")
+    return not plain and hasattr(given, "__len__") and hasattr(given, "__getitem__")
+
+
+def _join_labels(pieces: list[Piece]) -> tuple[np.ndarray, tuple[str, ...]]:
+    if len({piece.labels.dtype.kind for piece in pieces}) > 1:
+        raise Refused("Some labels are text and some are numbers. Use one kind throughout.")
+    labels = np.concatenate([piece.labels for piece in pieces])
+    lists = {piece.names for piece in pieces if _names_fit(piece.labels, piece.names)}
+    if len(lists) > 1:
+        # Each ImageFolder numbers the classes that it happens to hold, so only the names are comparable.
+        if not all(_names_fit(piece.labels, piece.names) for piece in pieces):
+            raise Refused("The Datasets number their classes differently. Give all of them `classes`.")
+        return number_classes(np.concatenate([np.array(piece.names)[piece.labels] for piece in pieces]))
+    y, classes = number_classes(labels)
+    if lists and (names := lists.pop()) and _names_fit(labels, names):
+        classes = tuple(names[int(label)] for label in classes)
+    return y, classes
+
+
+def _names_fit(labels: np.ndarray, names: tuple[str, ...] | None) -> bool:
+    return names is not None and labels.dtype.kind == "i" and 0 <= labels.min() <= labels.max() < len(names)

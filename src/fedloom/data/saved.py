@@ -1,0 +1,147 @@
+"""A split as a self-contained folder: NumPy arrays, and a manifest with their checksums."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import Field, ValidationError
+
+from fedloom.core.data import FederatedData, Shares
+from fedloom.data.decoded import checksum
+from fedloom.data.holdings import Holdings
+from fedloom.settings.errors import Refused
+from fedloom.settings.schema import Checked
+
+FORMAT_VERSION = 1
+MANIFEST = "split.json"
+ARRAYS = ("x", "y", "train_rows", "train_offsets", "test_rows", "test_offsets")
+
+
+class Manifest(Checked):
+    format_version: int = Field(ge=1)
+    name: str
+    classes: tuple[str, ...]
+    class_count: int
+    client_names: tuple[str, ...] | None
+    scale: float
+    shift: float
+    recipe: dict[str, Any]
+    notes: tuple[str, ...]
+    sha256: dict[str, str]
+
+
+def save_split(data: FederatedData, folder: str | os.PathLike[str]) -> None:
+    """Write `data` to a new or empty folder. The split appears whole or not at all."""
+    folder = Path(folder).expanduser().absolute()
+    try:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise Refused(f"{folder} already exists, and is never overwritten. Choose a new folder.")
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        # An empty folder is filled, not replaced: it may be a mount point or someone's working directory.
+        fill = folder.exists()
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder if fill else folder.parent) as parent:
+            scratch = Path(parent, "split")
+            scratch.mkdir()
+            _write(data, scratch)
+            if not fill:
+                scratch.rename(folder)
+            elif len(list(folder.iterdir())) > 1:
+                raise Refused(f"Something else is writing to {folder}. Choose a new folder.")
+            else:
+                for path in sorted(scratch.iterdir(), key=lambda path: path.name == MANIFEST):
+                    path.rename(folder / path.name)
+    except OSError as error:
+        raise Refused(f"Cannot write {folder}: {error.strerror or error}. Choose another folder.") from None
+
+
+def _write(data: FederatedData, folder: Path) -> None:
+    arrays = (data.x, data.y, data.train.rows, data.train.offsets, data.test.rows, data.test.offsets)
+    for name, array in zip(ARRAYS, arrays, strict=True):
+        np.save(folder / f"{name}.npy", np.ascontiguousarray(array), allow_pickle=False)
+    with (folder / "counts.csv").open("w", encoding="ascii") as file:
+        file.write("part,client,class,samples\n")
+        for part, shares in (("train", data.train), ("test", data.test)):
+            owners = np.repeat(np.arange(data.clients), shares.sizes)
+            held = Holdings.of(owners, data.y[shares.rows], data.clients)
+            table = np.column_stack([held.client, held.label, held.count])
+            np.savetxt(file, table[np.argsort(held.client, kind="stable")], f"{part},%d,%d,%d")
+    manifest = Manifest(
+        format_version=FORMAT_VERSION,
+        class_count=len(data.classes),
+        sha256={name: checksum(folder / f"{name}.npy") for name in ARRAYS},
+        **{name: getattr(data, name) for name in Manifest.model_fields if hasattr(data, name)},
+    )
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    for path in folder.iterdir():
+        with path.open("rb+") as written:
+            os.fsync(written.fileno())
+
+
+def read_split(folder: Path) -> FederatedData:
+    def damaged(file: str, cause: str) -> Refused:
+        return Refused(f"{folder / file} {cause}. Restore it from a copy, or make the split again.")
+
+    try:
+        values = json.loads((folder / MANIFEST).read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise damaged(MANIFEST, f"is not valid JSON ({error})") from None
+    version = values.get("format_version") if isinstance(values, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise Refused(f"{folder} was saved in format {version}, by a newer fedloom. Upgrade fedloom.")
+    try:
+        manifest = Manifest.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise damaged(MANIFEST, f"is wrong at {list(first['loc'])}: {first['msg'].lower()}") from None
+
+    def array(name: str) -> np.ndarray:
+        path = (folder / f"{name}.npy").resolve()
+        if not path.is_file() or checksum(path) != manifest.sha256.get(name):
+            raise damaged(f"{name}.npy", "is missing or has changed")
+        try:
+            return np.lib.format.open_memmap(path, mode="r")  # which, unlike np.load, takes nothing else
+        except ValueError:
+            raise damaged(f"{name}.npy", "is not a plain array") from None
+
+    x = array("x")
+    y, train_rows, train_offsets, test_rows, test_offsets = (np.array(array(name)) for name in ARRAYS[1:])
+    data = FederatedData(
+        x,
+        y,
+        train=Shares(train_rows, train_offsets),
+        test=Shares(test_rows, test_offsets),
+        dealt=False,
+        **manifest.model_dump(exclude={"format_version", "class_count", "sha256"}),
+    )
+    if len(data.classes) != manifest.class_count or not _consistent(data):
+        raise damaged(MANIFEST, "and the arrays beside it do not fit together")
+    return data
+
+
+def _consistent(data: FederatedData) -> bool:
+    def indexes(array: np.ndarray, count: int) -> bool:
+        return array.ndim == 1 and array.dtype == np.int64 and bool(np.all((array >= 0) & (array < count)))
+
+    def divides(shares: Shares) -> bool:
+        return (
+            indexes(shares.rows, len(data.y))
+            and indexes(shares.offsets, len(shares.rows) + 1)
+            and len(shares.offsets) > 1
+            and (shares.offsets[0], shares.offsets[-1]) == (0, len(shares.rows))
+            and shares.sizes.min() >= 0
+        )
+
+    return (
+        data.x.ndim > 1
+        and data.x.dtype in (np.uint8, np.float32, np.int64)
+        and indexes(data.y, len(data.classes))
+        and len(data.x) == len(data.y)
+        and divides(data.train)
+        and divides(data.test)
+        and len(data.test) == data.clients
+        and (data.client_names is None or len(data.client_names) == data.clients)
+        and not np.isin(data.test.rows, data.train.rows).any()
+    )
