@@ -38,6 +38,7 @@ class FederatedData:
 
     `x` holds a sample per row, channels first, and may be a read-only memory map. Bytes reach the model as
     `x * scale + shift`; floats and token ids reach it unchanged. `y` holds indices into `classes`.
+    A client with no training samples is scored but never trained.
     """
 
     x: np.ndarray
@@ -45,12 +46,15 @@ class FederatedData:
     classes: tuple[str, ...]
     train: Shares
     test: Shares
+    val: Shares | None = None  # held out from training, for choosing among settings
+    groups: np.ndarray | None = None  # per row, a number shared by the samples of one patient or the like
     scale: float = 1 / 127.5
     shift: float = -1.0
     name: str = "data"
     client_names: tuple[str, ...] | None = None
     dealt: bool = True  # False where the clients came with the data, so no split setting applied
     recipe: dict[str, Any] = field(default_factory=dict)  # how it was split, as plain values
+    preprocessing: dict[str, Any] = field(default_factory=dict)  # how a file became a row, as plain values
     notes: tuple[str, ...] = ()  # what the user should hear: top-ups, pooling, classes left out
 
     @property
@@ -70,6 +74,7 @@ class FederatedData:
         """A digest that changes with any sample, label, class name, scaling or assignment to a client."""
         facts = [self.x.shape, self.x.dtype.name, self.classes, self.scale, self.shift]
         digest = hashlib.sha256(json.dumps(facts).encode())
-        for array in (self.x, self.y, self.train.rows, self.train.offsets, self.test.rows, self.test.offsets):
+        dealt = [shares for shares in (self.train, self.test, self.val) if shares is not None]
+        for array in (self.x, self.y, *(part for each in dealt for part in (each.rows, each.offsets))):
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()

@@ -1,0 +1,112 @@
+"""APPLE: Luo and Wu, "Adapt to Adaptation: Learning Personalization for Cross-Silo Federated Learning",
+IJCAI 2022.
+
+Client i's model is θ = Σ_j r_j·c_j, a mixture of every client's core. With g = ∇ℓ(θ), each batch gives
+c_i ← c_i − η₁·r_i·g and r_j ← r_j − η₂(⟨g, c_j⟩ + λ_t·μ(r_j − r⁰_j)), where r⁰ is the clients' share of the
+samples and λ_t falls from 1 to 0 along a cosine. Only c_i is uploaded.
+
+Departure: every client downloads all cores; the paper's variant with a download budget is not covered.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fedloom.core.api import (
+    Batch,
+    Client,
+    Context,
+    Field,
+    Grad,
+    Inbox,
+    Message,
+    Refused,
+    Server,
+    State,
+    Visit,
+    Weights,
+    Work,
+    register,
+    setting,
+)  # fmt: skip
+
+MAX_CLIENTS = 10_000
+
+
+class Apple(Client):
+    core_lr: float | None = setting(None, "Learning rate of the core; by default clients × lr.", gt=0)
+    mix_lr: float = setting(0.001, "Learning rate of the mixing weights.", ge=0)
+    mu: float = setting(0.1, "Pull of the mixing weights towards the clients' shares.", ge=0)
+    span: float = setting(0.1, "Share of the rounds over which that pull fades.", ge=0, le=1)
+
+    uploads = {"core": Field("update", "each")}
+
+    def check(self) -> None:
+        if self.run.clients > MAX_CLIENTS:
+            raise Refused(
+                f"APPLE mixes every client's model at each step. Use at most {MAX_CLIENTS} clients."
+            )
+
+    def init(self, message: Message, ctx: Visit) -> State:
+        return State(core=self.initial.params, mix=self.shares(ctx), personal=self.initial)
+
+    def shares(self, ctx: Visit) -> Tensor:
+        return torch.tensor(ctx.sizes / ctx.sizes.sum(), dtype=self.net.dtype)
+
+    def receive(self, message: Message, state: State, ctx: Visit) -> Work:
+        # The client's own slot among the others holds zeros, so that one step serves every client.
+        zeros = state.core.zeros()
+        others = [message.cores.get(client, zeros) for client in range(len(ctx.sizes))]
+        fading, t = int(self.span * (self.run.horizon or 0) + 1e-9), ctx.round - 1
+        work = Work(
+            weights=state.personal,
+            core=state.core,
+            others=zeros.map(lambda _, *tensors: torch.stack(tensors).view(len(others), -1), *others),
+            own=(torch.arange(len(others)) == ctx.client).to(self.net.dtype),
+            mix=state.mix,
+            shares=self.shares(ctx),
+            pull=self.mu * (1 + math.cos(math.pi * t / fading)) / 2 if t < fading else 0.0,
+        )
+        return self.mixed(work)
+
+    def mixed(self, work: Work) -> Work:
+        others = work.core.map(lambda core, stack: (work.mix[None] @ stack).view_as(core), work.others)
+        return work.replace(weights=work.weights | others + (work.mix * work.own).sum() * work.core)
+
+    def train(self, work: Work, ctx: Visit) -> Work:
+        return ctx.fit(work, lr=ctx.decay * (self.core_lr or len(ctx.sizes) * self.run.lr))
+
+    def step(self, work: Work, batch: Batch, grad: Grad) -> Work:
+        grads, work = grad(work, batch)
+        slopes = sum((work.others[name] @ g.reshape(-1, 1))[:, 0] for name, g in grads.items())
+        slopes += work.own * grads.dot(work.core) + work.pull * (work.mix - work.shares)
+        stepped = self.descend(work.replace(weights=work.core), (work.mix * work.own).sum() * grads)
+        mix = work.mix - self.mix_lr * slopes
+        return self.mixed(stepped.replace(weights=work.weights, core=stepped.weights, mix=mix))
+
+    def upload(self, work: Work, ctx: Visit) -> Message:
+        ctx.log(own_weight=work.mix[ctx.client])
+        return Message(core=work.core)
+
+    def keep(self, work: Work, state: State, ctx: Visit) -> State:
+        return State(core=work.core, mix=work.mix, personal=work.weights)
+
+    def scored(self, message: Message, state: State, ctx: Visit) -> dict[str, Work]:
+        return {"personal": Work(weights=state.personal)}
+
+
+class AppleServer(Server):
+    def init(self, weights: Weights, census: dict[int, Message], ctx: Context) -> State:
+        return State(cores=dict.fromkeys(range(len(ctx.sizes)), weights.params))
+
+    def send(self, state: State, client: int, ctx: Context) -> Message:
+        if ctx.scoring:
+            return Message()
+        return Message(cores={other: core for other, core in state.cores.items() if other != client})
+
+    def aggregate(self, state: State, inbox: Inbox, ctx: Context) -> State:
+        return State(cores=state.cores | inbox.core)
+
+
+register("apple", Apple, AppleServer, family="personal aggregation", paper="Luo and Wu, IJCAI 2022")

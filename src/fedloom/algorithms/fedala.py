@@ -1,0 +1,88 @@
+"""FedALA: Zhang, Hua, Wang, Song, Xue, Ma and Guan, "FedALA: Adaptive Local Aggregation for Personalized
+Federated Learning", AAAI 2023.
+
+FedAvg, except that a client starts from θ̂ = θ_i + (w − θ_i)⊙W in its top tensors. It learns the blend W on a
+sample of its data, by W ← clamp(W − η_W·∇ℓ(θ̂)⊙(w − θ_i), 0, 1): to convergence the first time, then for one
+epoch a round. The personal model is θ̂.
+
+Departure: the first fit of W ends after 100 epochs at most.
+"""
+
+import numpy as np
+import torch
+
+from fedloom.core.api import (
+    Batch,
+    Client,
+    Grad,
+    Message,
+    Output,
+    State,
+    Visit,
+    Work,
+    register,
+    setting,
+)  # fmt: skip
+
+WINDOW, SETTLED, MAX_EPOCHS = 10, 0.1, 100
+
+
+class FedAla(Client):
+    blend_lr: float = setting(1.0, "Learning rate of the blend.", ge=0)
+    sample: float = setting(
+        80.0, "Percentage of the training data on which the blend is learned.", gt=0, le=100
+    )
+    top: int = setting(2, "Parameter tensors that are blended, counted from the output.", ge=1)
+
+    def top_names(self) -> list[str]:
+        return self.net.in_order[-self.top :]
+
+    def receive(self, message: Message, state: State, ctx: Visit) -> Work:
+        if "own" not in state:
+            return Work(weights=message.weights)
+        gap = message.weights.only(state.own) - state.own
+        blend = state.get("blend", gap.map(torch.ones_like))
+        work = Work(weights=message.weights | state.own + gap * blend, own=state.own, gap=gap, blend=blend)
+        losses: list[float] = []
+
+        def settled(work: Work) -> bool:
+            losses.append(work.tally.last.item())
+            return len(losses) > WINDOW and bool(np.std(losses[-WINDOW:]) < SETTLED)
+
+        count = min(ctx.samples, max(1, int(self.sample * ctx.samples / 100)))
+        head_only = self.net.ends_in_head and self.net.head_names.issuperset(state.own)
+        work = ctx.fit(
+            work,
+            trainable=state.own,
+            epochs=1 if "blend" in state else MAX_EPOCHS,
+            lr=self.blend_lr,
+            rows=ctx.rng("blend").choice(ctx.samples, count, replace=False),
+            training=False,
+            until=settled,
+            step=self.blend_step,
+            frozen={"received": message.weights} if head_only else None,  # the base is constant: run it once
+            forward=self.head_forward if head_only else None,
+        )
+        return Work(weights=work.weights, blend=work.blend)
+
+    def head_forward(self, work: Work, batch: Batch) -> Output:
+        return batch.received.replace(logits=self.net.head(work.weights, batch.received.features))
+
+    def blend_step(self, work: Work, batch: Batch, grad: Grad) -> Work:
+        grads, work = grad(work, batch)
+        blend = (work.blend - work.lr * grads * work.gap).map(lambda tensor: tensor.clamp(0, 1))
+        return work.replace(blend=blend, weights=work.weights | work.own + work.gap * blend)
+
+    def train(self, work: Work, ctx: Visit) -> Work:
+        return work.replace(weights=ctx.fit(Work(weights=work.weights)).weights)
+
+    def keep(self, work: Work, state: State, ctx: Visit) -> State:
+        state = State(own=work.weights.only(self.top_names()))
+        return state.replace(blend=work.blend) if "blend" in work else state
+
+    def scored(self, message: Message, state: State, ctx: Visit) -> dict[str, Work]:
+        personal = self.receive(message, state, ctx).weights
+        return {"global": Work(weights=message.weights), "personal": Work(weights=personal)}
+
+
+register("fedala", FedAla, family="personal aggregation", paper="Zhang et al., AAAI 2023")

@@ -1,0 +1,38 @@
+"""MOON: Li, He and Song, "Model-Contrastive Federated Learning", CVPR 2021.
+
+FedAvg with the local loss ℓ + μ·log(1 + exp(s_p − s_g)). Here s_g and s_p are the cosines, over τ, between a
+sample's features and its features under the global model and under the client's previous model.
+
+Departures: the features are the base's own, since the paper's projection head is a choice of model; a client's
+first round has no previous model, and so no contrastive term.
+"""
+
+from torch import Tensor
+from torch.nn.functional import cosine_similarity, softplus
+
+from fedloom.core.api import Batch, Client, Message, Output, State, Visit, Work, register, setting
+
+
+class Moon(Client):
+    mu: float = setting(1.0, "Weight of the contrastive term.", ge=0)
+    tau: float = setting(0.5, "Temperature of the cosines.", gt=0)
+
+    def receive(self, message: Message, state: State, ctx: Visit) -> Work:
+        return Work(weights=message.weights, previous=state.get("base"))
+
+    def train(self, work: Work, ctx: Visit) -> Work:
+        if work.previous is None:
+            return ctx.fit(work)
+        frozen = {"received": work.weights, "previous": work.weights | work.previous}
+        return ctx.fit(Work(weights=work.weights), frozen=frozen, loss=self.contrastive)
+
+    def contrastive(self, output: Output, batch: Batch, work: Work) -> Tensor:
+        towards = cosine_similarity(output.features, batch.received.features)
+        away = cosine_similarity(output.features, batch.previous.features)
+        return self.loss(output, batch, work) + self.mu * softplus((away - towards) / self.tau).mean()
+
+    def keep(self, work: Work, state: State, ctx: Visit) -> State:
+        return State(base=work.weights.only(self.net.base_names))
+
+
+register("moon", Moon, family="global", paper="Li, He and Song, CVPR 2021")

@@ -1,0 +1,52 @@
+"""An algorithm is a client class and a server class under a name; the registry finds it by that name."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import pydantic
+
+from fedloom.core.client import Client
+from fedloom.core.server import Server
+from fedloom.settings.errors import Refused
+from fedloom.settings.names import plain
+from fedloom.settings.run import RunSettings
+from fedloom.settings.schema import Checked, check
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    name: str
+    client: type[Client] = Client
+    server: type[Server] = Server
+    family: str = ""
+    paper: str = ""
+    defaults: dict[str, Any] = field(default_factory=dict)  # of the run's settings, such as lr
+
+    @functools.cached_property
+    def schema(self) -> type[Checked]:
+        """The settings that its two classes declare."""
+        fields: dict[str, Any] = self.server.declared() | self.client.declared()
+        return pydantic.create_model("Settings", __base__=Checked, **fields)
+
+    def resolve(self, run: RunSettings) -> RunSettings:
+        """`run` with this method's defaults filled in and its own settings checked."""
+        defaults = {name: value for name, value in self.defaults.items() if name not in run.model_fields_set}
+        own = check(self.schema, run.set, f"{self.name} setting").model_dump()
+        return run.model_copy(update=defaults | {"set": own})
+
+
+REGISTRY: dict[str, Algorithm] = {}
+
+
+def register(
+    name: str, client: type[Client] = Client, server: type[Server] = Server, **facts: Any
+) -> Algorithm:
+    """Make a method available by name. `facts` are `family`, `paper` and `defaults`."""
+    algorithm = Algorithm(name, client, server, **facts)
+    for other in [other for other in REGISTRY.values() if plain(other.name) == plain(name)]:
+        if other.client.__module__.startswith("fedloom.") and other.server.__module__.startswith("fedloom."):
+            raise Refused(f"{other.name!r} is a built-in algorithm. Register yours under another name.")
+        del REGISTRY[other.name]  # a notebook cell that runs again
+    REGISTRY[name] = algorithm
+    return algorithm

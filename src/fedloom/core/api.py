@@ -1,0 +1,19 @@
+"""The names that a method is written with. `fedloom` exports the same ones."""
+
+from fedloom.core.algorithm import Algorithm, register
+from fedloom.core.client import Client
+from fedloom.core.context import Context
+from fedloom.core.hooks import Hooks, setting
+from fedloom.core.messages import Field, Inbox
+from fedloom.core.network import Part
+from fedloom.core.server import Server
+from fedloom.core.steps import Grad
+from fedloom.core.trees import Batch, Message, Output, State, Work
+from fedloom.core.visit import Visit
+from fedloom.core.weights import Weights
+from fedloom.settings.errors import Refused
+
+__all__ = [
+    "Algorithm", "Batch", "Client", "Context", "Field", "Grad", "Hooks", "Inbox", "Message", "Output", "Part",
+    "Refused", "Server", "State", "Visit", "Weights", "Work", "register", "setting",
+]  # fmt: skip

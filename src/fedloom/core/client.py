@@ -1,0 +1,82 @@
+"""The client's half of an algorithm. Unchanged, it is FedAvg's."""
+
+from collections.abc import Collection, Mapping
+
+from torch import Tensor
+
+from fedloom.core.hooks import Hooks
+from fedloom.core.messages import Field
+from fedloom.core.optimizers import descend
+from fedloom.core.steps import Grad
+from fedloom.core.trees import Batch, Message, Output, State, Work
+from fedloom.core.visit import Visit
+from fedloom.core.weights import Weights
+
+
+class Client(Hooks):
+    """A round calls `receive`, `train`, `upload` and `keep`. Hooks are pure.
+
+    The hooks that take no `ctx` run once per batch. The engine records them and replays the recording, so
+    all that varies between clients or rounds must reach them through `work` or `batch`.
+    """
+
+    uploads: Mapping[str, Field] = {"weights": Field("update", "weighted")}
+
+    def shared(self) -> Collection[str]:
+        """Names of the weights that travel. Each client keeps its own copy of the rest."""
+        return set(self.initial)
+
+    def census(self, weights: Weights, ctx: Visit) -> Message:
+        """What the server hears from every client once, before round 1."""
+        return Message()
+
+    def init(self, message: Message, ctx: Visit) -> State:
+        """The state of a client that has never trained."""
+        private = self.initial.without(self.shared())
+        return State(private=private) if private else State()
+
+    def receive(self, message: Message, state: State, ctx: Visit) -> Work:
+        """The work to start from. Its `weights` are the model that `ctx.fit` trains."""
+        return Work(weights=self.initial | state.get("private", Weights()) | message.weights)
+
+    def train(self, work: Work, ctx: Visit) -> Work:
+        return ctx.fit(work)
+
+    def upload(self, work: Work, ctx: Visit) -> Message:
+        return Message(weights=work.weights.only(self.shared()))
+
+    def keep(self, work: Work, state: State, ctx: Visit) -> State:
+        """The state for the next round. It is stored only if the upload arrives."""
+        return state.replace(private=work.weights.only(state.private)) if "private" in state else state
+
+    def scored(self, message: Message, state: State, ctx: Visit) -> dict[str, Work]:
+        """The models to score, usually "global" or "personal", given the next round's message."""
+        if "private" in state:
+            return {"personal": self.receive(message, state, ctx)}
+        return {"global": Work(weights=message.weights)}
+
+    def forward(self, work: Work, batch: Batch) -> Output:
+        return self.net(work.weights, batch.x, train=work.training)
+
+    def loss(self, output: Output, batch: Batch, work: Work) -> Tensor:
+        return self.net.criterion(output.logits, batch.y)
+
+    def observe(self, output: Output, batch: Batch, work: Work) -> Work:
+        """Gather statistics of a training batch into `work`. `output` takes no gradient."""
+        return work
+
+    def correct(self, grads: Weights, work: Work) -> Weights:
+        """Change the gradient before the optimiser sees it: penalties that need no data, or clipping."""
+        return grads
+
+    def step(self, work: Work, batch: Batch, grad: Grad) -> Work:
+        grads, work = grad(work, batch)
+        return self.descend(work, self.correct(grads, work))
+
+    def predict(self, work: Work, batch: Batch) -> Tensor:
+        """The logits that are scored."""
+        return self.forward(work, batch).logits
+
+    def descend(self, work: Work, grads: Weights) -> Work:
+        """One step of the run's optimiser along `grads`, at `work.lr`."""
+        return descend(self.run, work, grads)

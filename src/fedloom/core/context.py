@@ -1,0 +1,32 @@
+"""What a hook knows of the round that it runs in."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from fedloom.core.optimizers import decay
+from fedloom.core.streams import stream
+from fedloom.settings.run import RunSettings
+
+
+class Context:
+    """The server's view. Rounds count from 1; scoring after round r happens as if at the start of r + 1."""
+
+    client: int | None = None
+    selected: Sequence[int] = ()
+
+    def __init__(self, run: RunSettings, round: int, sizes: np.ndarray, scoring: bool = False) -> None:
+        self.run, self.round, self.scoring = run, round, scoring
+        self.sizes = sizes  # training samples of every client
+        self.decay = decay(run, round)  # the schedule's factor, for rates other than lr
+        self.lr = run.lr * self.decay
+        self.scalars: dict[str, float] = {}
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """A generator that depends on the seed, the round, the client and `purpose`, and on nothing else."""
+        return stream(self.run.seed, self.round, self.client, purpose)
+
+    def log(self, **scalars: float | Tensor) -> None:
+        """Record numbers in the run's scalars.csv."""
+        self.scalars |= {name: float(value) for name, value in scalars.items()}

@@ -1,0 +1,48 @@
+"""Local optimisers and learning-rate schedules, as pure functions that follow `torch.optim`."""
+
+import math
+
+import torch
+
+from fedloom.core.trees import Record, Work
+from fedloom.core.weights import Weights
+from fedloom.settings.run import RunSettings
+
+BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
+
+
+def decay(run: RunSettings, round: int) -> float:
+    """The factor on learning rates in `round`, counted from 1. Past the horizon, cosine keeps its last."""
+    done, horizon = max(round - 1, 0), run.horizon or max(run.rounds, 1)
+    if run.lr_schedule == "exponential":
+        return run.lr_decay**done
+    if run.lr_schedule == "cosine":
+        return (1 + math.cos(math.pi * min(done, horizon - 1) / horizon)) / 2
+    return 1.0
+
+
+def start(run: RunSettings, trainable: Weights) -> Record:
+    """The optimiser's state before its first step."""
+    if run.optimizer == "adam":
+        count = next(iter(trainable.values()), torch.empty(0)).new_zeros(())
+        return Record(mean=trainable.zeros(), square=trainable.zeros(), count=count)
+    return Record(velocity=trainable.zeros()) if run.momentum else Record()
+
+
+def descend(run: RunSettings, work: Work, grads: Weights) -> Work:
+    """Step the parameters that `grads` names; the others and their optimiser state stay as they are."""
+    grads, state = grads.params, work.optimizer
+    if run.weight_decay:
+        grads += run.weight_decay * work.weights.only(grads)
+    if run.optimizer == "adam":
+        count = state.count + 1
+        mean = BETA1 * state.mean.only(grads) + (1 - BETA1) * grads
+        square = BETA2 * state.square.only(grads) + (1 - BETA2) * grads * grads
+        state = Record(mean=state.mean | mean, square=state.square | square, count=count)
+        # -expm1(n log b) is 1 - b**n, without the cancellation that float32 would suffer.
+        first, second = (-torch.expm1(count * math.log(beta)) for beta in (BETA1, BETA2))
+        grads = mean / first / (square.map(torch.sqrt) / second.sqrt() + EPSILON)
+    elif run.momentum:
+        grads = run.momentum * state.velocity.only(grads) + grads
+        state = Record(velocity=state.velocity | grads)
+    return work.replace(weights=work.weights - work.lr * grads, optimizer=state)

@@ -1,0 +1,39 @@
+"""What the batch loop needs from an engine, and the plain PyTorch version that all others must match."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fedloom.core.trees import Record, flatten, map_tensors, unflatten
+
+Step = Callable[[Record, Record], tuple[Record, Any]]
+
+
+class Runner:
+    """Runs steps eagerly. `paths` counts the steps taken by each path, for the run's summary."""
+
+    def __init__(self, reason: str = "") -> None:
+        self.paths: Counter[str] = Counter()
+        self.reason = reason
+
+    def sweep_size(self, rows: int) -> int:
+        """The batch size for a pass without updates over `rows` samples."""
+        return min(rows, 64)
+
+    def scan(self, step: Step, carry: Record, feed: Record, *, rare: bool = False) -> tuple[Record, Any]:
+        """Apply `carry, result = step(carry, batch)` along the first axis of `feed`, and stack the results.
+
+        `rare` marks shapes that are unlikely to come again, and so are not worth preparing for.
+        """
+        return self.eagerly(step, carry, feed, self.reason)
+
+    def eagerly(self, step: Step, carry: Record, feed: Record, reason: str) -> tuple[Record, Any]:
+        tensors, outline = flatten(feed)
+        results = []
+        for batch in zip(*tensors, strict=True):
+            carry, result = step(carry, unflatten(batch, outline))
+            results.append(result)
+        self.paths[f"eager: {reason}" if reason else "eager"] += len(results)
+        return carry, map_tensors(lambda *column: torch.stack(column), *results)

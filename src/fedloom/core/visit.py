@@ -1,0 +1,175 @@
+"""One client's turn: its data, and the one batch loop."""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedloom.core import optimizers
+from fedloom.core.context import Context
+from fedloom.core.runner import Runner
+from fedloom.core.steps import FitStep, Grad, SweepStep
+from fedloom.core.table import Table
+from fedloom.core.trees import Batch, Output, Record, Work, map_tensors
+from fedloom.core.weights import Weights
+
+if TYPE_CHECKING:
+    from fedloom.core.client import Client
+
+CHUNK = 2**24  # values of x handed to the runner at once, which bounds memory whatever the client's size
+
+
+class Visit(Context):
+    """The context of a client's hooks. `rows` count within the client's training samples, from 0."""
+
+    client: int
+
+    def __init__(
+        self, hooks: "Client", table: Table, runner: Runner, client: int, round: int, scoring: bool = False
+    ) -> None:
+        super().__init__(hooks.run, round, table.sizes, scoring)
+        self.client = client
+        self._hooks, self._table, self._runner = hooks, table, runner
+        self._own = table.data.train[client]
+        self.samples = len(self._own)
+        self.steps = 0  # taken so far, by every fit in training mode
+        self.tallies: list[Record] = []
+
+    @functools.cached_property
+    def labels(self) -> Tensor:
+        return self._table.y(self._own)
+
+    @functools.cached_property
+    def counts(self) -> Tensor:
+        """Training samples of each class, as floats."""
+        net = self._hooks.net
+        return self._table.place(np.bincount(self._table.data.y[self._own], minlength=net.classes)).to(
+            net.dtype
+        )
+
+    def batch(self, rows: np.ndarray) -> Batch:
+        """Those training samples, ready for the model. The axes of `rows` lead."""
+        return Batch(x=self._table.decode(self._table.x(self._own[rows])), y=self._table.y(self._own[rows]))
+
+    def fit(
+        self,
+        work: Work,
+        *,
+        trainable: Collection[str] | None = None,
+        epochs: int | None = None,
+        lr: float | None = None,
+        rows: np.ndarray | None = None,
+        frozen: Mapping[str, Weights] | None = None,
+        extra: Callable[[int], Mapping[str, Any]] | None = None,
+        training: bool = True,
+        shuffle: bool = True,
+        until: Callable[[Work], bool] | None = None,
+        forward: Callable[[Work, Batch], Output] | None = None,
+        loss: Callable[[Output, Batch, Work], Tensor] | None = None,
+        step: Callable[[Work, Batch, Grad], Work] | None = None,
+    ) -> Work:
+        """Train `work.weights` for some epochs with a fresh optimiser, and return the work.
+
+        Args:
+            trainable: The parameters that take a gradient; by default all.
+            epochs, lr: By default the run's, `lr` after its schedule.
+            rows: The samples to train on; by default all.
+            frozen: Reference models. Each batch carries their `features` and `logits`, under these names.
+            extra: Given a number of steps, returns more fields for their batches, with the steps as first axis.
+            training: False runs the model in evaluation mode, and leaves the pass out of the local scores.
+            until: Called after each epoch; True ends the pass. `work.tally.last` is the last batch's loss.
+            forward, loss, step: Stand in for the hooks of the same name.
+        """
+        hooks, run = self._hooks, self.run
+        names = tuple(name for name in work.weights.params if trainable is None or name in trainable)
+        advance = FitStep(
+            self._table.decode,
+            names,
+            forward or hooks.forward,
+            loss or hooks.loss,
+            hooks.observe,
+            step or hooks.step,
+        )
+        own = self._own if rows is None else self._own[rows]
+        zero = {"last": 0.0, "loss": 0.0, "correct": 0, "seen": 0}
+        carry = self._lift(work.replace(lr=float(self.lr if lr is None else lr))).replace(
+            training=training,
+            optimizer=optimizers.start(run, work.weights.only(names)),
+            tally=self._lift(Record(**zero)),
+        )
+        known = {
+            name: self.sweep_rows(hooks.net.evaluate, Work(weights=weights), own)
+            for name, weights in (frozen or {}).items()
+        }
+        for epoch in range(run.epochs if epochs is None else epochs):
+            order = self.rng(f"order {epoch}").permutation(len(own)) if shuffle else np.arange(len(own))
+            for places in self._batches(order):
+                feed = Batch(x=self._table.x(own[places]), y=self._table.y(own[places]))
+                if known:
+                    feed = feed.replace(**map_tensors(_taker(self._table.place(places)), known))
+                feed = feed.replace(**extra(len(places))) if extra else feed
+                carry, _ = self._runner.scan(advance, carry, feed, rare=places.shape[1] != run.batch_size)
+                self.steps += len(places) * training
+            if until and until(carry):
+                break
+        if training:
+            self.tallies.append(carry.tally)
+        return Work(
+            **{k: v for k, v in vars(carry).items() if k not in ("lr", "training", "optimizer", "tally")}
+        )
+
+    def sweep(
+        self, work: Work, function: Callable[[Work, Batch], Any] | None = None, rows: np.ndarray | None = None
+    ) -> Any:
+        """A pass in evaluation mode that changes nothing. Returns the results of all samples, in order.
+
+        `function` maps (work, batch) to tensors with a row per sample; by default it is `forward`.
+        """
+        return self.sweep_rows(
+            function or self._hooks.forward, work, self._own if rows is None else self._own[rows]
+        )
+
+    def sweep_rows(self, function: Callable[[Work, Batch], Any], work: Work, rows: np.ndarray) -> Any:
+        """`sweep` over rows of the whole table. For the framework, which also scores test data."""
+        step, carry = SweepStep(self._table.decode, function), self._lift(work).replace(training=False)
+        size = self._runner.sweep_size(len(rows))
+        padded = np.resize(rows, (math.ceil(len(rows) / size), size))  # repeats rows to fill the last batch
+        results = [
+            self._runner.scan(step, carry, Batch(x=self._table.x(chunk), y=self._table.y(chunk)))[1]
+            for chunk in self._chunks(padded)
+        ]
+        return map_tensors(lambda *parts: _join(parts).flatten(0, 1)[: len(rows)], *results)
+
+    def _batches(self, order: np.ndarray) -> Iterator[np.ndarray]:
+        """Arrays of (steps, batch size). A last single sample is left out if it would meet BatchNorm."""
+        size = self.run.batch_size
+        whole, rest = np.split(order, [len(order) // size * size])
+        yield from self._chunks(whole.reshape(-1, size))
+        if len(rest) > (1 if self._hooks.net.batch_norm and len(whole) else 0):
+            yield rest[None]
+
+    def _chunks(self, batches: np.ndarray) -> Iterator[np.ndarray]:
+        steps = max(1, CHUNK // (batches.shape[1] * math.prod(self._table.data.shape)))
+        return (batches[start : start + steps] for start in range(0, len(batches), steps))
+
+    def _lift(self, work: Work) -> Work:
+        """Make tensors of plain numbers, so that one recording serves all their values."""
+        dtype, device = self._hooks.net.dtype, self._table.device
+        numbers = {
+            name: torch.full((), value, dtype=torch.int64 if isinstance(value, int) else dtype, device=device)
+            for name, value in vars(work).items()
+            if isinstance(value, int | float) and not isinstance(value, bool)
+        }
+        return work.replace(**numbers)
+
+
+def _taker(places: Tensor) -> Callable[[Tensor], Tensor]:
+    return lambda column: column.index_select(0, places.flatten()).unflatten(0, places.shape)
+
+
+def _join(parts: tuple[Tensor, ...]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
