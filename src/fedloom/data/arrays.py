@@ -37,7 +37,9 @@ def as_labels(y: np.ndarray, what: str) -> np.ndarray:
         y = np.char.decode(y, "utf-8", "replace")
     if y.dtype.kind == "U":
         return y
-    if y.dtype.kind in "biu" or (y.dtype.kind == "f" and np.all(np.isfinite(y) & (y == y.round()))):
+    if y.dtype.kind in "biu" or (
+        y.dtype.kind == "f" and np.all((np.abs(y) < np.float64(2**53)) & (y == y.round()))
+    ):
         return y.astype(np.int64)
     raise Refused(
         f"The {what} has labels that are missing, NaN or fractional. Give whole numbers or text, "

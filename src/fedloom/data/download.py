@@ -33,7 +33,7 @@ def _fetch(url: str, md5: str, target: Path) -> None:
 
     console = Console(stderr=True)
     with Progress(*Progress.get_default_columns(), DownloadColumn(), console=console) as progress:
-        task = progress.add_task(target.name, total=None)
+        task = progress.add_task(target.name, total=None, visible=False)
 
         class Bar:
             """The part of tqdm's interface that pooch drives."""
@@ -41,7 +41,7 @@ def _fetch(url: str, md5: str, target: Path) -> None:
             total = 0
 
             def update(self, count: int) -> None:
-                progress.update(task, advance=count, total=self.total or None)
+                progress.update(task, advance=count, total=self.total or None, visible=True)
 
             def reset(self) -> None:
                 progress.update(task, completed=0)

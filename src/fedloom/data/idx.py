@@ -26,6 +26,8 @@ IMPOSTORS = {b"<": "a web page", b"version https://git-lfs": "a Git LFS pointer"
 
 def read_path(path: Path) -> Samples | None:
     """Read the set in a folder, or the one that a file belongs to. None if there are no IDX files."""
+    if not path.is_dir() and not NAME.fullmatch(path.name):
+        return None
     sets = defaultdict(list)
     for file in _search(path if path.is_dir() else _home(path), MAX_DEPTH):
         sets[_home(file), _role(file)[0]].append(file)

@@ -21,13 +21,14 @@ def read_dataset(dataset: Any, what: str) -> tuple[np.ndarray, np.ndarray]:
     with _generators_restored():
         start = _generator_states()
         first, _ = _item(dataset, 0, what)
+        _check_memory(count * first.nbytes, what)
         x, labels = np.empty((count, *first.shape), first.dtype), []
         for index in range(count):
             sample, label = _item(dataset, index, what)
             if (sample.shape, sample.dtype) != (first.shape, first.dtype):
                 raise Refused(
                     f"Item {index} of the {what} is {sample.dtype} {sample.shape}, but item 0 was "
-                    f"{first.dtype} {first.shape}. Give all items one type and size, with no random transform."
+                    f"{first.dtype} {first.shape}. Give all items one type and size."
                 )
             x[index] = sample
             labels.append(label.tolist())
@@ -52,6 +53,17 @@ def class_names(dataset: Any) -> tuple[str, ...] | None:
     if not isinstance(names, list | tuple) or getattr(dataset, "target_transform", None):
         return None
     return tuple(map(str, names))
+
+
+def _check_memory(size: int, what: str) -> None:
+    import psutil
+
+    available = psutil.virtual_memory().available
+    if 2 * size > available:  # once as read, and once joined with the other parts
+        raise Refused(
+            f"Reading the {what} needs {2 * size / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is "
+            "available. Give fewer or smaller samples, or bytes in place of floats."
+        )
 
 
 def _item(dataset: Any, index: int, what: str) -> tuple[np.ndarray, np.ndarray]:

@@ -13,7 +13,7 @@ from fedloom.data.samples import Samples
 from fedloom.data.splitting import refuse_contradictions, split
 from fedloom.settings.errors import Refused
 from fedloom.settings.names import choose
-from fedloom.settings.schema import SplitSettings
+from fedloom.settings.splitting import SplitSettings
 
 # By what each looks for. A reader returns None if the path holds nothing in its format.
 READERS: dict[str, Callable[[Path], Samples | None]] = {

@@ -15,6 +15,7 @@ FORMS = (
     "Give (x, y), a Dataset with a length, {'train': ..., 'test': ...} of those, "
     "or a list or dict with one of these per client."
 )
+PART_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation"}  # never clients
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ def read_objects(given: Any) -> Samples:
         clients = list(given.items() if isinstance(given, Mapping) else enumerate(given))
         if not clients:
             raise Refused(f"The data is empty. {FORMS}")
+        if isinstance(given, tuple) and len(given) == 2:  # as two clients, a test set would be trained on
+            raise Refused(
+                "A tuple of two may be training and test data, or two clients. "
+                "Write {'train': a, 'test': b} for the first, and [a, b] for the second."
+            )
         pieces = [
             piece
             for client, (name, held) in enumerate(clients)
@@ -54,7 +60,7 @@ def read_objects(given: Any) -> Samples:
 
 
 def _has_parts(given: Any) -> bool:
-    return isinstance(given, Mapping) and any(str(key).lower() in ("train", "test") for key in given)
+    return isinstance(given, Mapping) and any(str(key).lower() in PART_NAMES for key in given)
 
 
 def _is_pair(given: Any) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedloom.data.holdings import Holdings, Random, apportion, excess, ranks, shuffled_groups
 from fedloom.settings.errors import Refused
-from fedloom.settings.schema import SplitSettings
+from fedloom.settings.splitting import SplitSettings
 
 MAX_DRAWS = 10  # of a Dirichlet split, before small clients are topped up
 MAX_SHARES = 10**9  # clients times classes in one Dirichlet draw

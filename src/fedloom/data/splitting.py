@@ -12,7 +12,7 @@ from fedloom.data.holdout import deal_test_set, hold_out
 from fedloom.data.samples import Samples
 from fedloom.data.schemes import SCHEMES, Request
 from fedloom.settings.errors import Refused
-from fedloom.settings.schema import MAX_CLIENTS, SplitSettings
+from fedloom.settings.splitting import MAX_CLIENTS, SplitSettings
 
 Dealt = tuple[Shares, Shares, dict[str, Any]]  # training rows, test rows, recipe
 

@@ -30,7 +30,7 @@ def sync(path: Path) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """Make the names in `folder` durable. Windows cannot open a folder, nor can every file system sync one."""
+    """Make the names in `folder` durable. Windows and some file systems have no way to do so."""
     if os.name != "posix":
         return
     descriptor = os.open(folder, os.O_RDONLY)

@@ -69,6 +69,11 @@ class Result:
         """The headline model's test accuracy over all samples, at the last round that was scored."""
         return self.scores[self.headline]["test_accuracy"] if self.headline else None
 
+    def curve(self, column: str, scored: str | None = None) -> list[tuple[int, float]]:
+        """(round, value) for a column of metrics.csv and one model, by default the headline model."""
+        rows = (row for row in self.metrics if row["scored"] == (scored or self.headline))
+        return [(row["round"], row[column]) for row in rows if row.get(column) is not None]
+
     def last_clients(self) -> list[Row]:
         """The clients' rows of the last round that was scored, without reading the rounds before it."""
         if not self.headline:

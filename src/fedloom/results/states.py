@@ -77,7 +77,7 @@ class ClientStates:
         return [self._path(number) for number in self._packs]
 
     def save(self) -> list[Path]:
-        """Write what changed and enter it in the journal. Returns the files that the commit makes obsolete."""
+        """Write what changed and enter it in the journal. Returns the files to delete after the commit."""
         while self._changed:
             self._write_changed()
         # Moving a thin pack's survivors costs no more than the changes that thinned it, and bounds the disk.

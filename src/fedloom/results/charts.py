@@ -1,0 +1,192 @@
+"""Charts as Vega-Lite specifications, shared by the report and by image files.
+
+Users' names enter a chart as values, never in a field name or an expression. Marks are keyed by index, so
+two equal names stay apart and no name can clash with a JavaScript built-in.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedloom.results.tables import Row, printable
+
+Spec = dict[str, Any]
+Points = Sequence[tuple[float, float | None]]
+
+# Okabe and Ito's colours for colour-blind readers; the dashes tell lines apart in grey.
+COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#000000", "#e69f00", "#56b4e9"]
+DASHES = [[1, 0], [7, 4], [2, 3], [11, 3, 2, 3], [14, 5], [7, 3, 2, 3, 2, 3]]
+NAMED_CLIENTS = 40  # more would not leave room for a label each
+SHOWN_CLIENTS = 200
+SHOWN_CLASSES = 100
+
+_FONT = {"labelFontSize": 12, "titleFontSize": 12, "titleFontWeight": "normal"}
+_STYLE = {
+    "font": "Helvetica, Arial, sans-serif",
+    "view": {"stroke": None},
+    "axis": _FONT | {"gridColor": "#e8e8e8", "domainColor": "#999", "tickColor": "#999", "titlePadding": 8},
+    "legend": _FONT | {"labelLimit": 320},
+    "title": {"anchor": "start", "fontSize": 12, "fontWeight": "normal", "color": "#555"},
+}
+
+
+def _chart(values: list[Row], width: int = 480, height: int = 260, **parts: Any) -> Spec:
+    return {"data": {"values": values}, "width": width, "height": height, "config": _STYLE, **parts}
+
+
+def _lists(**lists: list[str]) -> list[Spec]:
+    """Lists of names, in which an axis or a legend looks up its labels by index."""
+    return [{"name": name, "value": names} for name, names in lists.items()]
+
+
+def _number(field: str, title: str | None, **options: Any) -> Spec:
+    return {"field": field, "type": "quantitative", "title": title, **options}
+
+
+def _text(field: str, title: str) -> Spec:
+    return {"field": field, "type": "nominal", "title": title}
+
+
+def _names(names: Sequence[str] | None, indices: Sequence[int]) -> list[str]:
+    return [printable(str(names[index] if names else index)) for index in indices]
+
+
+def _client_axis(labels: Sequence[str]) -> Spec:
+    angle = -45 if max(map(len, labels)) > 2 else 0
+    axis = {"labelExpr": "clients[datum.value]", "labelAngle": angle, "labelLimit": 120}
+    return {"field": "x", "type": "ordinal", "title": "Client", "axis": axis}
+
+
+def curves(lines: Mapping[str, Points], title: str, *, percent: bool = False, zero: bool = False) -> Spec:
+    """A line per name, against the round. Absent and non-finite values are left out."""
+    finite = {
+        name: [(x, y) for x, y in points if y is not None and math.isfinite(y)]
+        for name, points in lines.items()
+    }
+    drawn = [(printable(name), points) for name, points in finite.items() if points]
+    values = [
+        {"line": line, "name": name, "x": x, "y": y}
+        for line, (name, points) in enumerate(drawn)
+        for x, y in points
+    ]
+    rounds = sorted({value["x"] for value in values})
+    few = len(rounds) <= 12
+    names = [name for name, _ in drawn]
+    columns = min(4, max(1, 60 // (5 + max(map(len, names), default=0))))
+    legend = {"labelExpr": "lines[datum.value]", "orient": "top", "columns": columns}
+    legend |= {"symbolType": "stroke", "symbolSize": 900, "symbolStrokeWidth": 2}
+    line = {"field": "line", "type": "nominal", "title": None}
+    colour = line | {"scale": {"range": COLOURS}}
+    tooltip = [
+        _text("name", "Line"),
+        _number("x", "Round"),
+        _number("y", title, format=".2%" if percent else ".4~g"),
+    ]
+    x_axis = {"format": "d", "grid": False} | ({"values": rounds} if few else {"tickCount": 6})
+    return _chart(
+        values,
+        params=_lists(lines=names),
+        encoding={
+            "x": _number("x", "Round", axis=x_axis, scale={"nice": False, "zero": False}),
+            "y": _number("y", title, axis={"format": "~%" if percent else "~g"}, scale={"zero": zero}),
+        },
+        layer=[
+            {
+                "mark": {
+                    "type": "line",
+                    "strokeWidth": 2 if len(rounds) <= 200 else 1,
+                    "strokeJoin": "round",
+                },
+                "encoding": {
+                    "stroke": colour | {"legend": legend},
+                    "strokeDash": line | {"scale": {"range": DASHES}, "legend": legend},
+                },
+            },
+            {  # on a long run the dots are hidden, and only carry the tooltips
+                "mark": {"type": "circle", "size": 30 if few else 80, "opacity": int(few)},
+                "encoding": {"fill": colour | {"legend": None}, "tooltip": tooltip},
+            },
+        ],
+    )
+
+
+def split(counts: np.ndarray, classes: Sequence[str] | None, client_names: Sequence[str] | None) -> Spec:
+    """Samples per client and class. Of a large federation it shows an even selection, and says so."""
+    clients, labels = np.arange(counts.shape[0]), np.arange(counts.shape[1])
+    remarks = []
+    if len(labels) > SHOWN_CLASSES:
+        remarks.append(f"The {SHOWN_CLASSES} largest of {len(labels):,} classes.")
+        labels = np.sort(np.argsort(-counts.sum(0), kind="stable")[:SHOWN_CLASSES])
+    named = len(clients) <= NAMED_CLIENTS
+    if not named:
+        clients = np.lexsort((-counts.max(1), counts.argmax(1)))
+    if len(clients) > SHOWN_CLIENTS:
+        remarks.append(f"{SHOWN_CLIENTS} of {len(clients):,} clients, picked at even steps.")
+        clients = clients[np.linspace(0, len(clients) - 1, SHOWN_CLIENTS).round().astype(int)]
+    shown = counts[np.ix_(clients, labels)]
+    who, what = _names(client_names, clients.tolist()), _names(classes, labels.tolist())
+    values = [
+        {"x": x, "y": y, "client": who[x], "class": what[y], "samples": int(shown[x, y])}
+        for x, y in np.argwhere(shown).tolist()
+    ]
+    x = _client_axis(who)
+    if not named:
+        x |= {"title": "Clients, ordered by their largest class", "axis": {"labels": False, "ticks": False}}
+    y = {"field": "y", "type": "ordinal", "title": "Class", "axis": {"labelExpr": "classes[datum.value]"}}
+    largest = max(1, int(shown.max()))
+    shade = {"type": "sqrt", "domain": [0, largest], "range": ["#f2f7fc", "#08306b"], "interpolate": "lab"}
+    layers: list[Spec] = [
+        {
+            "mark": {"type": "rect", "stroke": "white" if named else None},
+            "encoding": {"color": _number("samples", "Samples", scale=shade, legend={"tickMinStep": 1})},
+        }
+    ]
+    width = min(800, 56 * len(clients))
+    step = 24 if len(labels) <= 30 else 13
+    if width / len(clients) >= 7 * len(str(largest)) + 6 and step == 24:
+        ink = {"condition": {"test": f"datum.samples > {0.3 * largest}", "value": "white"}, "value": "black"}
+        encoding = {"text": _number("samples", None, format="d"), "color": ink}
+        layers.append({"mark": {"type": "text", "fontSize": 11}, "encoding": encoding})
+    return _chart(
+        values,
+        width,
+        step * len(labels),
+        params=_lists(clients=who, classes=what),
+        encoding={
+            "x": x | {"scale": {"domain": list(range(len(clients)))}},
+            "y": y | {"scale": {"domain": list(range(len(labels)))}},
+            "tooltip": [_text("client", "Client"), _text("class", "Class"), _number("samples", "Samples")],
+        },
+        layer=layers,
+        **({"title": " ".join(remarks)} if remarks else {}),
+    )
+
+
+def client_scores(accuracies: Mapping[int, float], client_names: Sequence[str] | None) -> Spec:
+    """A bar per client, or a histogram where there are too many."""
+    mark = {"type": "bar", "color": COLOURS[0]}
+    percent = {"axis": {"format": "~%", "tickCount": 5}, "scale": {"domain": [0, 1]}}
+    if 0 < len(accuracies) <= NAMED_CLIENTS:
+        who = _names(client_names, list(accuracies))
+        values = [{"x": x, "client": who[x], "y": y} for x, y in enumerate(accuracies.values())]
+        x = _client_axis(who)
+        x["axis"]["labelOverlap"] = not client_names
+        tooltip = [_text("client", "Client"), _number("y", "Test accuracy", format=".2%")]
+        encoding = {"x": x, "y": _number("y", "Test accuracy", **percent), "tooltip": tooltip}
+        return _chart(values, params=_lists(clients=who), mark=mark, encoding=encoding)
+    edges = np.arange(21) / 20  # by division, so that 3/20 right falls in the bar that starts at 15%
+    heights, _ = np.histogram(list(accuracies.values()), edges)
+    values = [{"x": edges[i].item(), "end": edges[i + 1].item(), "y": int(y)} for i, y in enumerate(heights)]
+    encoding = {
+        "x": _number("x", "Test accuracy", bin="binned", **percent),
+        "x2": {"field": "end"},
+        "y": _number("y", "Clients", axis={"tickMinStep": 1}),
+        "tooltip": [
+            _number("x", "From", format="~%"),
+            _number("end", "To", format="~%"),
+            _number("y", "Clients"),
+        ],
+    }
+    return _chart(values if accuracies else [], mark=mark, encoding=encoding)
