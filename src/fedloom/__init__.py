@@ -1,3 +1,42 @@
-"""A federated-learning laboratory on PyTorch."""
+"""A federated-learning laboratory on PyTorch.
+
+Each name is imported when it is first used, so that `import fedloom` does not load torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+_HOMES = {
+    "experiment.running": "run resume",
+    "experiment.reproduce": "reproduce",
+    "experiment.hosting": "Hosts",
+    "results.result": "Result",
+    "settings.errors": "Diverged FedloomError Refused",
+    "core.api": "Algorithm Batch Client Context Field Grad Hooks Inbox Message Output Part Server State Visit "
+    "Weights Work register setting",
+}
+_HOME = {name: home for home, names in _HOMES.items() for name in names.split()}
+
+if TYPE_CHECKING:
+    from fedloom.core.api import *  # noqa: F403
+    from fedloom.experiment.hosting import Hosts as Hosts
+    from fedloom.experiment.reproduce import reproduce as reproduce
+    from fedloom.experiment.running import resume as resume
+    from fedloom.experiment.running import run as run
+    from fedloom.results.result import Result as Result
+    from fedloom.settings.errors import Diverged as Diverged
+    from fedloom.settings.errors import FedloomError as FedloomError
+else:
+    __all__ = sorted(_HOME)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME:
+        raise AttributeError(f"module 'fedloom' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"fedloom.{_HOME[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_HOME)

@@ -68,9 +68,9 @@ class Apple(Client):
             shares=self.shares(ctx),
             pull=self.mu * (1 + math.cos(math.pi * t / fading)) / 2 if t < fading else 0.0,
         )
-        return self.mixed(work)
+        return self.mixture(work)
 
-    def mixed(self, work: Work) -> Work:
+    def mixture(self, work: Work) -> Work:
         others = work.core.map(lambda core, stack: (work.mix[None] @ stack).view_as(core), work.others)
         return work.replace(weights=work.weights | others + (work.mix * work.own).sum() * work.core)
 
@@ -83,7 +83,7 @@ class Apple(Client):
         slopes += work.own * grads.dot(work.core) + work.pull * (work.mix - work.shares)
         stepped = self.descend(work.replace(weights=work.core), (work.mix * work.own).sum() * grads)
         mix = work.mix - self.mix_lr * slopes
-        return self.mixed(stepped.replace(weights=work.weights, core=stepped.weights, mix=mix))
+        return self.mixture(stepped.replace(weights=work.weights, core=stepped.weights, mix=mix))
 
     def upload(self, work: Work, ctx: Visit) -> Message:
         ctx.log(own_weight=work.mix[ctx.client])

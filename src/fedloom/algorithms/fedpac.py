@@ -1,10 +1,10 @@
 """FedPAC: Xu, Tong and Huang, "Personalized Federated Learning with Feature Alignment and Classifier
 Collaboration", ICLR 2023.
 
-A client trains its head for one epoch, then the shared base on CE + λ·(distance to the global prototypes). The
-server averages the bases, merges the prototypes by count, and gives client i the head Σ_j α_j·h_j, where α
-minimises αᵀQα on the simplex, Q_jk = v_j·[j = k] + ⟨H_i − H_j, H_i − H_k⟩. H has the rows π_c·μ_c (class share
-times class mean of the features) and v is the variance of its estimate.
+A client trains its head for one epoch, then the shared base on CE + λ·(distance to the global prototypes).
+The server averages the bases, merges the prototypes by count, and gives client i the head Σ_j α_j·h_j, where
+α minimises αᵀQα on the simplex, Q_jk = v_j·[j = k] + ⟨H_i − H_j, H_i − H_k⟩. H has the rows π_c·μ_c (class
+share times class mean of the features) and v is the variance of its estimate.
 """
 
 from collections.abc import Collection

@@ -3,8 +3,8 @@
 FedAvg with the local loss ℓ + μ·log(1 + exp(s_p − s_g)). Here s_g and s_p are the cosines, over τ, between a
 sample's features and its features under the global model and under the client's previous model.
 
-Departures: the features are the base's own, since the paper's projection head is a choice of model; a client's
-first round has no previous model, and so no contrastive term.
+Departures: the features are the base's own, since the paper's projection head is a choice of model; a
+client's first round has no previous model, and so no contrastive term.
 """
 
 from torch import Tensor

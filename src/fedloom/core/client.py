@@ -1,6 +1,8 @@
 """The client's half of an algorithm. Unchanged, it is FedAvg's."""
 
+import functools
 from collections.abc import Collection, Mapping
+from typing import Literal
 
 from torch import Tensor
 
@@ -21,6 +23,14 @@ class Client(Hooks):
     """
 
     uploads: Mapping[str, Field] = {"weights": Field("update", "weighted")}
+    # May clients have different models? If so, their shared weights must still match. "width" also asks for
+    # features of one width.
+    mixed: Literal["no", "width", "yes"] = "no"
+
+    @functools.cached_property
+    def plain(self) -> "Client":
+        """FedAvg's client, for the same model."""
+        return Client(self.net, self.run)
 
     def shared(self) -> Collection[str]:
         """Names of the weights that travel. Each client keeps its own copy of the rest."""
@@ -54,6 +64,13 @@ class Client(Hooks):
         if "private" in state:
             return {"personal": self.receive(message, state, ctx)}
         return {"global": Work(weights=message.weights)}
+
+    def finetune(self, work: Work, ctx: Visit) -> Work:
+        """A throw-away copy of the global model, trained on the plain loss."""
+        return ctx.fit(work, epochs=self.run.finetune_epochs, plain=True, forward=self.as_scored)
+
+    def as_scored(self, work: Work, batch: Batch) -> Output:
+        return Output(logits=self.predict(work, batch))
 
     def forward(self, work: Work, batch: Batch) -> Output:
         return self.net(work.weights, batch.x, train=work.training)

@@ -1,5 +1,6 @@
 """What a hook knows of the round that it runs in."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,10 +19,15 @@ class Context:
 
     def __init__(self, run: RunSettings, round: int, sizes: np.ndarray, scoring: bool = False) -> None:
         self.run, self.round, self.scoring = run, round, scoring
-        self.sizes = sizes  # training samples of every client
+        self.sizes = sizes  # training samples of every client; 0 for those that never train
         self.decay = decay(run, round)  # the schedule's factor, for rates other than lr
         self.lr = run.lr * self.decay
         self.scalars: dict[str, float] = {}
+
+    @functools.cached_property
+    def members(self) -> list[int]:
+        """The clients that can train: the N of the papers."""
+        return np.flatnonzero(self.sizes).tolist()
 
     def rng(self, purpose: str) -> np.random.Generator:
         """A generator that depends on the seed, the round, the client and `purpose`, and on nothing else."""

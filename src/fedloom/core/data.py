@@ -47,6 +47,7 @@ class FederatedData:
     train: Shares
     test: Shares
     val: Shares | None = None  # held out from training, for choosing among settings
+    new: np.ndarray | None = None  # the clients that are held out of training
     groups: np.ndarray | None = None  # per row, a number shared by the samples of one patient or the like
     scale: float = 1 / 127.5
     shift: float = -1.0
@@ -64,6 +65,14 @@ class FederatedData:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.x.shape[1:]
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The samples that each client brings to training, which is none for a new client."""
+        sizes = self.train.sizes
+        if self.new is not None:
+            sizes[self.new] = 0
+        return sizes
 
     def counts(self, shares: Shares) -> np.ndarray:
         """Samples per client and class."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import pydantic
-from torch import nn
+from torch import Tensor, nn
 
 from fedloom.core.network import Network, Part
 from fedloom.core.streams import derive, seeded
@@ -23,17 +23,21 @@ class Hooks:
     """Annotated class attributes with a default are the algorithm's settings. Instances never change."""
 
     net: Network
+    common: Network  # the run's `model`, which is `net` unless clients have models of their own
     run: RunSettings
     initial: Weights  # of the model and the extra modules
 
-    def __init__(self, net: Network, run: RunSettings) -> None:
+    def __init__(self, net: Network, run: RunSettings, common: Network | None = None) -> None:
         own = vars(self)
-        own.update({name: run.set[name] for name in self.declared()}, net=net, run=run, initial=net.initial)
+        own.update({name: run.set[name] for name in self.declared()})
+        own.update(net=net, common=common or net, run=run, initial=net.initial)
         with seeded(derive(run.seed, "parts")):
-            parts = self.parts()
-        for name, module in parts.items():
-            own[name] = Part(module.to(net.sample.device, net.dtype), f"{name}.")
-            own["initial"] |= own[name].initial
+            for name, module in self.parts().items():
+                if isinstance(module, Network):
+                    own[name] = module.anew(f"{name}.")
+                else:
+                    own[name] = Part(module.to(net.sample.device, net.dtype), f"{name}.")
+                own["initial"] |= own[name].initial
         self.check()
 
     @classmethod
@@ -43,7 +47,9 @@ class Hooks:
         return {
             name: (hint, inspect.getattr_static(cls, name))
             for name, hint in hints.items()
-            if hasattr(cls, name) and name != "uploads" and typing.get_origin(hint) is not typing.ClassVar
+            if hasattr(cls, name)
+            and name not in ("uploads", "mixed")
+            and typing.get_origin(hint) is not typing.ClassVar
         }
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -52,9 +58,18 @@ class Hooks:
             "Keep the value in the work or the state that the hook returns."
         )
 
-    def parts(self) -> Mapping[str, nn.Module]:
-        """Extra modules. Each becomes an attribute, a `Part` whose weights are named `<name>.…`."""
+    def parts(self) -> Mapping[str, nn.Module | Network]:
+        """Extra modules. Each becomes an attribute, a `Part` whose weights are named `<name>.…`.
+
+        A `Network`, such as `self.common`, stands for another model of its kind, initialised on its own.
+        """
         return {}
+
+    def state_dict(self, weights: Weights) -> dict[str, Tensor]:
+        """The model in `weights` under PyTorch's own names, followed by any extra modules."""
+        nets = (part for part in vars(self).values() if isinstance(part, Network))
+        net = next((net for net in nets if net.names <= set(weights)), None)
+        return {**net.state_dict(weights), **weights.without(net.names)} if net else dict(weights)
 
     def check(self) -> None:
         """Raise `Refused` if the method cannot be right with this model or these settings."""

@@ -75,9 +75,7 @@ class Part:
                     table[attribute] = weights[name]
             yield self.module.train(train).get_submodule(under)
             for table, attribute, _, given in swapped:
-                if (
-                    train and table[attribute] is not given
-                ):  # a buffer that was assigned, not updated in place
+                if train and table[attribute] is not given:  # a buffer that was assigned anew
                     given.copy_(table[attribute].detach())
         finally:
             for table, attribute, own, _ in reversed(swapped):
@@ -94,9 +92,11 @@ class Network(Part):
         head: str | None = None,
         criterion: Criterion = nn.functional.cross_entropy,
         prefix: str = "",
+        build: Callable[[], nn.Module] | None = None,
     ) -> None:
         """Learn the model's structure by running a copy of it on `sample`, a small batch."""
         super().__init__(module, prefix)
+        self._build = build
         self.sample, self.criterion = sample, criterion
         calls, logits, self.stateful = _probe(module, sample)
         linear = [path for path, layer, _, _ in calls if isinstance(layer, nn.Linear)]
@@ -143,6 +143,15 @@ class Network(Part):
             with head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])):
                 logits = module(x)
         return Output(features=logits if self.head_path is None else features[-1], logits=logits)
+
+    def anew(self, prefix: str) -> "Network":
+        """Another model of this kind, with weights drawn afresh and named `<prefix>…`."""
+        module = self._build() if self._build else copy.deepcopy(self._pristine).cpu()
+        for layer in () if self._build else module.modules():
+            if _own_parameters(layer) and callable(reset := getattr(layer, "reset_parameters", None)):
+                reset()
+        module = module.to(self.sample.device, self.dtype)
+        return Network(module, self.sample, self.head_path, self.criterion, prefix)
 
     def evaluate(self, work: Work, batch: Batch) -> Output:
         return self(work.weights, batch.x)

@@ -1,5 +1,7 @@
 """The server's half of an algorithm. Unchanged, it is FedAvg's."""
 
+from typing import ClassVar
+
 import numpy as np
 
 from fedloom.core.context import Context
@@ -12,11 +14,10 @@ from fedloom.core.weights import Weights
 class Server(Hooks):
     """Hooks are pure: they return new values and change none that they are given."""
 
-    def init(self, weights: Weights, census: dict[int, Message], ctx: Context) -> State:
-        """The state before round 1, from the shared part of the initial model.
+    loses_clients: ClassVar[bool] = True  # False for a method to which drop-outs do not apply
 
-        A state's `weights` are saved as the global model if they are a whole one.
-        """
+    def init(self, weights: Weights, census: dict[int, Message], ctx: Context) -> State:
+        """The state before round 1, from the shared part of the initial model."""
         return State(weights=weights)
 
     def select(self, state: State, idle: np.ndarray, ctx: Context) -> list[int]:

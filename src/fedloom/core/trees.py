@@ -64,8 +64,8 @@ def flatten(tree: Any) -> tuple[list[Tensor], Outline]:
         if isinstance(node, _PLAIN):
             return ("value", node)
         raise TypeError(
-            f"Work, state and messages cannot hold a {type(node).__name__}. Use tensors, Weights, numbers and "
-            "text, in records, lists, or dicts with text or int keys."
+            f"Work, state and messages cannot hold a {type(node).__name__}. Use tensors, Weights, numbers "
+            "and text, in records, lists, or dicts with text or int keys."
         )
 
     return tensors, visit(tree)

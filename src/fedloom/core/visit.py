@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fedloom.core import optimizers
+from fedloom.core.augmentation import augment, draw_changes
 from fedloom.core.context import Context
 from fedloom.core.runner import Runner
 from fedloom.core.steps import FitStep, Grad, SweepStep
@@ -36,6 +37,7 @@ class Visit(Context):
         self._hooks, self._table, self._runner = hooks, table, runner
         self._own = table.data.train[client]
         self.samples = len(self._own)
+        self._usual = table.usual_sizes(hooks.run.batch_size)
         self.steps = 0  # taken so far, by every fit in training mode
         self.tallies: list[Record] = []
 
@@ -67,6 +69,7 @@ class Visit(Context):
         extra: Callable[[int], Mapping[str, Any]] | None = None,
         training: bool = True,
         shuffle: bool = True,
+        plain: bool = False,
         until: Callable[[Work], bool] | None = None,
         forward: Callable[[Work, Batch], Output] | None = None,
         loss: Callable[[Output, Batch, Work], Tensor] | None = None,
@@ -79,12 +82,13 @@ class Visit(Context):
             epochs, lr: By default the run's, `lr` after its schedule.
             rows: The samples to train on; by default all.
             frozen: Reference models. Each batch carries their `features` and `logits`, under these names.
-            extra: Given a number of steps, returns more fields for their batches, with the steps as first axis.
+            extra: Given a number of steps, returns more fields for their batches; the steps lead.
             training: False runs the model in evaluation mode, and leaves the pass out of the local scores.
+            plain: Train as FedAvg does, without the method's own `forward`, `loss`, `observe` and `step`.
             until: Called after each epoch; True ends the pass. `work.tally.last` is the last batch's loss.
             forward, loss, step: Stand in for the hooks of the same name.
         """
-        hooks, run = self._hooks, self.run
+        hooks, run = self._hooks.plain if plain else self._hooks, self.run
         names = tuple(name for name in work.weights.params if trainable is None or name in trainable)
         advance = FitStep(
             self._table.decode,
@@ -101,18 +105,25 @@ class Visit(Context):
             optimizer=optimizers.start(run, work.weights.only(names)),
             tally=self._lift(Record(**zero)),
         )
-        known = {
-            name: self.sweep_rows(hooks.net.evaluate, Work(weights=weights), own)
-            for name, weights in (frozen or {}).items()
-        }
+        references = {name: Work(weights=weights) for name, weights in (frozen or {}).items()}
+        augmenting = training and run.augment != "none"
+        known = {} if augmenting else self._through(references, lambda *job: self.sweep_rows(*job, own))
         for epoch in range(run.epochs if epochs is None else epochs):
             order = self.rng(f"order {epoch}").permutation(len(own)) if shuffle else np.arange(len(own))
+            changes = (
+                draw_changes(run.augment, len(own), self.rng(f"augment {epoch}")) if augmenting else None
+            )
             for places in self._batches(order):
                 feed = Batch(x=self._table.x(own[places]), y=self._table.y(own[places]))
-                if known:
+                if changes is not None:  # the reference models must see the images that the model sees
+                    feed = feed.replace(x=augment(feed.x, changes[places]))
+                    feed = feed.replace(
+                        **self._through(references, functools.partial(self._sweep_feed, feed))
+                    )
+                elif known:
                     feed = feed.replace(**map_tensors(_taker(self._table.place(places)), known))
                 feed = feed.replace(**extra(len(places))) if extra else feed
-                carry, _ = self._runner.scan(advance, carry, feed, rare=places.shape[1] != run.batch_size)
+                carry, _ = self._runner.scan(advance, carry, feed, rare=places.shape[1] not in self._usual)
                 self.steps += len(places) * training
             if until and until(carry):
                 break
@@ -135,14 +146,31 @@ class Visit(Context):
 
     def sweep_rows(self, function: Callable[[Work, Batch], Any], work: Work, rows: np.ndarray) -> Any:
         """`sweep` over rows of the whole table. For the framework, which also scores test data."""
+        filled = rows if len(rows) else np.zeros(1, np.int64)  # no rows still give results of the right shape
+        results = self._sweep(function, work, filled, lambda part: (self._table.x(part), self._table.y(part)))
+        return map_tensors(lambda result: result[: len(rows)], results)
+
+    def _sweep_feed(self, feed: Batch, function: Callable[[Work, Batch], Any], work: Work) -> Any:
+        x, y = feed.x.flatten(0, 1), feed.y.flatten()
+        results = self._sweep(function, work, np.arange(len(y)), lambda part: (x[part], y[part]))
+        return map_tensors(lambda result: result[: len(y)].unflatten(0, feed.y.shape), results)
+
+    def _sweep(
+        self,
+        function: Callable[[Work, Batch], Any],
+        work: Work,
+        rows: np.ndarray,
+        fetch: Callable[[np.ndarray], tuple[Tensor, Tensor]],
+    ) -> Any:
+        """Results for `rows`, and then for the repeats that fill the last batch."""
         step, carry = SweepStep(self._table.decode, function), self._lift(work).replace(training=False)
         size = self._runner.sweep_size(len(rows))
-        padded = np.resize(rows, (math.ceil(len(rows) / size), size))  # repeats rows to fill the last batch
-        results = [
-            self._runner.scan(step, carry, Batch(x=self._table.x(chunk), y=self._table.y(chunk)))[1]
-            for chunk in self._chunks(padded)
-        ]
-        return map_tensors(lambda *parts: _join(parts).flatten(0, 1)[: len(rows)], *results)
+        chunks = map(fetch, self._chunks(np.resize(rows, (math.ceil(len(rows) / size), size))))
+        results = [self._runner.scan(step, carry, Batch(x=x, y=y))[1] for x, y in chunks]
+        return map_tensors(lambda *parts: _join(parts).flatten(0, 1), *results)
+
+    def _through(self, references: Mapping[str, Work], sweep: Callable[..., Output]) -> dict[str, Output]:
+        return {name: sweep(self._hooks.net.evaluate, work) for name, work in references.items()}
 
     def _batches(self, order: np.ndarray) -> Iterator[np.ndarray]:
         """Arrays of (steps, batch size). A last single sample is left out if it would meet BatchNorm."""

@@ -1,7 +1,7 @@
 """Read data, and deal it to clients. Nothing here imports torch."""
 
-from fedloom.data.datasets import catalogue
+from fedloom.data.datasets import catalogue, catalogue_name
 from fedloom.data.loading import load
 from fedloom.data.saved import save_split
 
-__all__ = ["catalogue", "load", "save_split"]
+__all__ = ["catalogue", "catalogue_name", "load", "save_split"]

@@ -13,6 +13,7 @@ from fedloom.data.decoded import checksum
 from fedloom.data.download import download, downloaded
 from fedloom.data.samples import Samples
 from fedloom.settings.errors import Refused
+from fedloom.settings.names import plain
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +96,11 @@ def catalogue() -> list[dict[str, Any]]:
         }
         for name, entry in ENTRIES.items()
     ]
+
+
+def catalogue_name(text: str) -> str | None:
+    """The entry that `text` spells, if any."""
+    return next((name for name in ENTRIES if plain(name) == plain(text)), None)
 
 
 def read_entry(name: str) -> Samples:

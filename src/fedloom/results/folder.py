@@ -107,6 +107,9 @@ class RunFolder:
         self.config = stored.config
         self.facts = {name: value for name, value in stored.summary.items() if name not in _NOT_FACTS}
         self._split_shape = stored.summary.get("split_shape")
+        self._read_checkpoint(budget)
+
+    def _read_checkpoint(self, budget: int) -> None:
         self._checkpoint = Checkpoint(self._folder / CHECKPOINT, budget)
         self.states = self._checkpoint.states
         self._tables = {
@@ -179,6 +182,11 @@ class RunFolder:
             for leftover in (UNFINISHED, f"model.safetensors{files.PARTIAL}"):
                 (self._folder / leftover).unlink(missing_ok=True)
         return server
+
+    def rewind(self) -> State | None:
+        """Forget all that was put and recorded since the last commit, and return its server state."""
+        self._read_checkpoint(self.states.budget)
+        return self.restore()
 
     def configure(self, config: Mapping[str, Any]) -> None:
         with files.writing(self.path):

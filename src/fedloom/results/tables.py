@@ -19,7 +19,10 @@ SCORES = (
     "test_loss",
     "test_accuracy",
     "test_accuracy_by_client",
+    "test_balanced_accuracy",
     "test_auc",
+    "val_loss",
+    "val_accuracy",
 )
 COLUMNS = {
     "metrics.csv": (

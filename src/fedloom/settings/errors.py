@@ -14,4 +14,9 @@ class Refused(FedloomError, ValueError):
 
 
 class Diverged(FedloomError):
-    """A loss or a weight stopped being finite."""
+    """A loss or a weight stopped being finite. Takes the round, what it is that diverged, and the rate."""
+
+    def __str__(self) -> str:
+        round, subject, lr = self.args
+        cure = f"Try a learning rate below {lr:g}."
+        return f"Training diverged in round {round}: {subject} no longer finite. {cure}"

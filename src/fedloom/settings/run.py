@@ -18,6 +18,7 @@ class RunSettings(ModelSettings, SplitSettings):
     horizon: int | None = Field(None, ge=1, description="Rounds that schedules span; by default rounds.")
     join: float = Field(1.0, gt=0, le=1, description="Share of the clients selected in each round.")
     drop_rate: float = Field(0.0, ge=0, le=1, description="Chance that a selected client drops out.")
+    new_clients: float = Field(0.0, ge=0, lt=1, description="Share of the clients held out of training.")
     epochs: int = Field(1, ge=1, description="Local epochs per round.")
     batch_size: int = Field(10, ge=1, description="Samples per local step.")
     lr: float = Field(0.005, gt=0, description="Local learning rate.")
@@ -28,6 +29,15 @@ class RunSettings(ModelSettings, SplitSettings):
         "constant", description="How the learning rate falls from round to round."
     )
     lr_decay: float = Field(0.99, gt=0, le=1, description="Factor per round of the exponential schedule.")
+    augment: Literal["none", "flip", "crop", "crop-flip"] = Field(
+        "none", description="Random changes to training images: mirror them, shift them, or both."
+    )
+    finetune_epochs: int = Field(0, ge=0, description="Also score the global model after local fine-tuning.")
+    finetune_every: int | None = Field(
+        None, ge=1, description="Rounds between scores that need adapting; by default the last round only."
+    )
+    val: float = Field(0.0, ge=0, lt=1, description="Share of each client's training data held out.")
+    eval_clients: int | None = Field(None, ge=1, description="Score a fixed sample of this many clients.")
     eval_every: int = Field(1, ge=1, description="Rounds between scores; the last round is always scored.")
 
 

@@ -8,9 +8,9 @@ Arrays have PyTorch's logical shapes, NCHW and OIHW, and need no alignment, thou
     bias, grad_bias          [O], stride 1
     winners                  bytes (`kind=I8`) with the shape and strides of `out`
 
-`winners` is opaque: it says where each maximum came from and whether ReLU let it through. The gradients need it
-if the block has ReLU or pooling; otherwise, and for a forward pass alone, pass None.
-Every output is overwritten in full, never added to, and may overlap no input.
+`winners` is opaque: it says where each maximum came from and whether ReLU let it through. The gradients need
+it if the block has ReLU or pooling; otherwise, and for a forward pass alone, pass None. Every output is
+overwritten in full, never added to, and may overlap no input.
 """
 
 from collections.abc import Sequence

@@ -1,0 +1,49 @@
+"""The command line. It turns arguments into settings and prints; each command imports what it needs."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import cyclopts
+
+from fedloom import __version__
+from fedloom.cli import lookups, training
+from fedloom.cli.output import complain
+from fedloom.settings.errors import FedloomError
+
+app = cyclopts.App(
+    name="fedloom",
+    help="A federated-learning laboratory on PyTorch.",
+    version=__version__,
+    help_format="plaintext",
+    default_parameter=cyclopts.Parameter(negative=()),
+    result_action="return_none",
+)
+for _order, _command in enumerate((*training.COMMANDS, *lookups.COMMANDS)):
+    app.command(_command, sort_key=_order)
+
+
+def _warn(message: Warning | str, *_: Any, **__: Any) -> None:
+    complain(f"Warning: {message}")
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Exit with 0 when done, 2 if refused before training, 1 if failed or diverged, 130 if interrupted."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _warn
+            command, bound, _ = app.parse_args(arguments, exit_on_error=False)
+            command(*bound.args, **bound.kwargs)
+    except cyclopts.CycloptsError:  # it has printed the cause
+        sys.exit(2)
+    except FedloomError as error:
+        complain(f"Error: {error}")
+        sys.exit(error.status)
+    except KeyboardInterrupt:
+        complain("Interrupted. A run that had begun goes on with: fedloom resume FOLDER")
+        sys.exit(130)
+    except BrokenPipeError:
+        sys.stdout = None  # type: ignore[assignment]  # nothing is left to flush at exit
+        sys.exit(1)
+    sys.exit(0)

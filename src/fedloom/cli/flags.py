@@ -1,0 +1,60 @@
+"""Make a command's flags from groups of settings, so that each setting is declared once."""
+
+import inspect
+from collections.abc import Callable, Collection
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+from cyclopts import Parameter
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from fedloom.settings.errors import Refused
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+def flags(
+    schema: type[BaseModel], group: str, only: Collection[str] | None = None
+) -> Callable[[Command], Command]:
+    """Add the settings to a function that takes `**settings`. It gets those that were given, as text."""
+
+    def add(command: Command) -> Command:
+        signature = inspect.signature(command)
+        parameters = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+        for name, field in schema.model_fields.items():
+            if only is None or name in only:
+                hint = command.__annotations__[name] = _hint(name, field, group)
+                parameters.append(
+                    inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint)
+                )
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        return command
+
+    return add
+
+
+def _hint(name: str, field: FieldInfo, group: str) -> Any:
+    text = field.description or ""
+    if get_origin(field.annotation) is Literal:
+        text += f" One of: {', '.join(get_args(field.annotation))}."
+    if field.default is not None and name != "set":
+        text += f" [default: {str(field.default).lower()}]"
+    if field.annotation is bool:
+        return Annotated[
+            bool | None, Parameter(help=text, group=group, negative=f"--no-{name.replace('_', '-')}")
+        ]
+    if name == "set":
+        return Annotated[list[str] | None, Parameter(help=text, group=group, consume_multiple=True)]
+    return Annotated[str | None, Parameter(help=text, group=group)]
+
+
+def parsed(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings as Python takes them: `--set a=1 b=2` and `--set a=1,b=2` become a dict."""
+    if "set" not in settings:
+        return settings
+    pairs = [pair for text in settings["set"] for pair in text.split(",") if pair.strip()]
+    if bad := [pair for pair in pairs if "=" not in pair]:
+        raise Refused(f"--set takes name=value, such as mu=0.1, but got {bad[0]!r}.")
+    return settings | {
+        "set": {name.strip(): value.strip() for name, value in (p.split("=", 1) for p in pairs)}
+    }

@@ -1,0 +1,68 @@
+"""The commands that show what there is."""
+
+import json as json_format
+from typing import Any, Literal
+
+from fedloom.cli import output
+from fedloom.settings.cache import cache_root, cache_sizes, clear_cache
+from fedloom.settings.names import choose
+
+KINDS = ("algorithms", "models", "data")
+
+
+def list_(what: str | None = None, /, *, json: bool = False) -> None:
+    """List the algorithms, models or data sets.
+
+    Args:
+        what: algorithms, models or data; by default all three.
+        json: Print JSON, for programs.
+    """
+    found = {kind: _entries(kind) for kind in ([choose("list", what, KINDS)] if what else KINDS)}
+    if json:
+        print(json_format.dumps(next(iter(found.values())) if what else found, indent=1))
+        return
+    for index, (kind, entries) in enumerate(found.items()):
+        print(end="\n" * bool(index))
+        if kind == "algorithms":
+            rows = [(each["name"], each["family"], each["paper"], _defaults(each)) for each in entries]
+            output.table(("algorithm", "family", "paper", "settings and defaults"), rows)
+        elif kind == "models":
+            output.table(("model", "description"), [(each["name"], each["description"]) for each in entries])
+        else:
+            output.table(("data", "shape", "classes", "samples", "here"), map(_data_row, entries))
+
+
+def _entries(kind: str) -> list[dict[str, Any]]:
+    if kind == "data":
+        from fedloom.data import catalogue
+
+        return catalogue()
+    from fedloom.experiment import listing
+
+    return listing.algorithms() if kind == "algorithms" else listing.models()
+
+
+def _defaults(algorithm: dict[str, Any]) -> str:
+    own = [
+        f"{name}={'auto' if each['default'] is None else each['default']}"
+        for name, each in algorithm["settings"].items()
+    ]
+    return " ".join(
+        own + [f"--{name.replace('_', '-')} {value}" for name, value in algorithm["defaults"].items()]
+    )
+
+
+def _data_row(entry: dict[str, Any]) -> tuple[Any, ...]:
+    shape = "x".join(map(str, entry["shape"]))
+    return entry["name"], shape, entry["classes"], f"{entry['size']:,}", "yes" if entry["local"] else "no"
+
+
+def cache(action: Literal["list", "clear"] = "list", /) -> None:
+    """Show or clear the cache of downloads, decoded data and compiled kernels."""
+    if action == "clear":
+        clear_cache()
+    output.say(str(cache_root()))
+    output.table(("section", "MB"), [(name, f"{size / 1e6:.1f}") for name, size in cache_sizes().items()])
+
+
+COMMANDS = (list_, cache)

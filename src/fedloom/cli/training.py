@@ -1,0 +1,118 @@
+"""The commands that split data and train."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import fedloom
+from fedloom.cli import output
+from fedloom.cli.flags import flags, parsed
+from fedloom.settings.model import ModelSettings
+from fedloom.settings.run import Execution, RunSettings
+from fedloom.settings.schema import check
+from fedloom.settings.splitting import SplitSettings
+
+if TYPE_CHECKING:
+    from fedloom.results.result import Result
+
+TRAINING = (
+    RunSettings.model_fields.keys() - SplitSettings.model_fields.keys() - ModelSettings.model_fields.keys()
+)
+SHOWN_CLIENTS, SHOWN_CLASSES = 50, 12
+
+
+@flags(Execution, "Execution")
+@flags(RunSettings, "Training", TRAINING)
+@flags(ModelSettings, "Model")
+@flags(SplitSettings, "Data")
+def run(
+    config: Path | None = None,
+    /,
+    *,
+    out: Path | None = None,
+    resume: bool = False,
+    trust_code: bool = False,
+    **settings: Any,
+) -> None:
+    """Train one algorithm, and write a run folder with a report.
+
+    Args:
+        config: A settings file, such as another run's config.toml. Flags are laid on top of it.
+        out: The run's folder; by default a new one under runs/.
+        resume: If the folder already holds this run, continue it.
+        trust_code: Let the settings file name code to run.
+    """
+    _conclude(fedloom.run(config, out=out, resume=resume, trust_code=trust_code, **parsed(settings)))
+
+
+@flags(Execution, "Execution")
+@flags(RunSettings, "Parameters", ("rounds", "data", "model", "algorithm"))
+def resume(folder: Path, /, *, trust_code: bool = False, **settings: Any) -> None:
+    """Continue a run, or extend it with --rounds. Give the data or code again only if it has moved.
+
+    Args:
+        folder: The run's folder.
+        trust_code: Let the run's settings name code to run.
+    """
+    _conclude(fedloom.resume(folder, trust_code=trust_code, **settings))
+
+
+def _conclude(result: "Result") -> None:
+    from fedloom.results.progress import score_line
+
+    for name, row in result.scores.items():
+        output.say(f"Round {row['round']}, {score_line(row | {'scored': name})}")
+    output.say(f"Report: {result.path / 'report.html'}")
+
+
+@flags(SplitSettings, "Data")
+def split(*, out: Path | None = None, **settings: Any) -> None:
+    """Deal data to clients, and show who holds which classes.
+
+    Args:
+        out: Save the split there, with a drawing, for `fedloom run --data`.
+    """
+    from fedloom.data import load, save_split
+    from fedloom.results.plots import draw_split
+
+    data = load(check(SplitSettings, settings))
+    counts = data.counts(data.train)
+    if out:
+        save_split(data, out)
+        draw_split(counts, data.classes, data.client_names, out.expanduser() / "split.png")
+    rows = []
+    for client, held in enumerate(counts[:SHOWN_CLIENTS]):
+        labels = [label for label in (-held).argsort(kind="stable") if held[label]]
+        shown = [f"{data.classes[label]}: {held[label]}" for label in labels[:SHOWN_CLASSES]]
+        shown += [f"and {len(labels) - SHOWN_CLASSES} more"] * (len(labels) > SHOWN_CLASSES)
+        name = data.client_names[client] if data.client_names else client
+        rows.append((name, held.sum(), len(data.test[client]), ", ".join(shown)))
+    output.table(("client", "train", "test", "training samples by class"), rows)
+    if data.clients > SHOWN_CLIENTS:
+        output.say(f"and {data.clients - SHOWN_CLIENTS:,} more clients")
+    for note in data.notes:
+        output.complain(note)
+    output.complain(
+        f"Saved. Train on it with: fedloom run --data {out}" if out else "Add --out to save and draw it."
+    )
+
+
+@flags(Execution, "Execution")
+def reproduce(*, out: Path = Path("runs/paper"), **settings: Any) -> None:
+    """Repeat the experiment of Fu (2024): FedAvg and MOON on Fashion-MNIST.
+
+    Args:
+        out: The folder of the four runs, the table and the figure. Runs found there are continued.
+    """
+    from fedloom.experiment.reproduce import table
+
+    runs = fedloom.reproduce(out, **settings)
+    header, *rows = table(runs)
+    output.say("Training loss, beside Table 1 of the paper")
+    output.table([name if "paper" not in name else "paper" for name in header], rows)
+    output.say("Test accuracy: " + ", ".join(f"{name} {run.accuracy:.4f}" for name, run in runs.items()))
+    output.say("MOON runs here with mu = 1. The paper's MOON columns match mu = 0, which is FedAvg.")
+    output.say(f"Figure 3: {out / 'figure-3.png'}")
+    output.say(f"Report: {out / 'fedavg-cnn' / 'report.html'}")
+
+
+COMMANDS = (run, resume, split, reproduce)

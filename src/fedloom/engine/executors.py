@@ -1,0 +1,54 @@
+"""Where tasks run. Every executor gives the same results, in the order of the tasks."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from fedloom.core.tasks import Done, Site, Task
+
+Build = Callable[[], Site]
+Executor = Callable[[Iterable[Task]], Iterator[Done]]
+
+SMALLEST_TASK = 250  # samples; below this, handing a task over costs as much as doing it
+
+
+class Host(Protocol):
+    """A place that runs tasks. It outlives a run, so that the next one need not start it again."""
+
+    workers: int
+
+    def serve(self, build: Build) -> Executor:
+        """Prepare to run tasks on the site that `build` makes."""
+
+    def close(self) -> None: ...
+
+
+class ThisProcess:
+    workers = 1
+
+    def serve(self, build: Build) -> Executor:
+        site = build()
+        return lambda tasks: map(site, tasks)
+
+    def close(self) -> None:
+        pass
+
+
+def group(clients: Sequence[int], sizes: np.ndarray, parts: int, most: int) -> list[list[int]]:
+    """Pack clients into about `parts` tasks of `most` clients or fewer, the largest clients first.
+
+    Uploads are summed within a task, and a float sum depends on its order. So for training, `parts` must not
+    depend on the number of workers.
+    """
+    own = sizes[np.asarray(clients, np.int64)]
+    enough = max(SMALLEST_TASK, int(own.sum()) // parts)
+    groups: list[list[int]] = []
+    load = enough
+    for index in np.argsort(-own, kind="stable").tolist():
+        if load >= enough or len(groups[-1]) == most:
+            groups.append([])
+            load = 0
+        groups[-1].append(clients[index])
+        load += int(own[index])
+    return groups

@@ -1,0 +1,47 @@
+"""What this machine offers: cores, memory and devices."""
+
+import platform
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import loky
+import psutil
+import torch
+
+from fedloom.settings.errors import Refused
+
+WORKER_BYTES = 400 << 20  # Python and PyTorch, before any model
+MODEL_COPIES = 12  # in a worker: the message, the work, the compiled step, the upload and their pickles
+
+
+def choose_device(name: str) -> torch.device:
+    name = name.lower()
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if name != "cpu" else []
+    present = ["cpu", *["cuda"] * bool(gpus), *gpus, *["mps"] * torch.backends.mps.is_available()]
+    if name not in present:
+        raise Refused(f"There is no device {name!r} here. Choose from: auto, {', '.join(present)}.")
+    return torch.device("cuda:0" if name == "cuda" else name)
+
+
+def free_memory() -> int:
+    """Bytes that can still be taken, within the limit of a container."""
+    free = psutil.virtual_memory().available
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limit = int(Path("/sys/fs/cgroup", file).read_text())
+            free = min(free, limit - psutil.Process().memory_info().rss)
+    return free
+
+
+def affordable_workers(model_bytes: int) -> int:
+    """One per core, or as many as fit in memory."""
+    return max(1, min(loky.cpu_count(), free_memory() // (WORKER_BYTES + MODEL_COPIES * model_bytes)))
+
+
+def describe(device: torch.device) -> dict[str, Any]:
+    gpu = {"gpu": torch.cuda.get_device_name(device)} if device.type == "cuda" else {}
+    cpu = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
+    return {"system": platform.system(), "cpu": cpu, "cores": loky.cpu_count(), **gpu}

@@ -1,0 +1,207 @@
+"""What happens in a round: select, send, train, aggregate, score. It touches no file and prints nothing."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from fedloom.core.client import Client
+from fedloom.core.context import Context
+from fedloom.core.messages import Totals, size
+from fedloom.core.scores import Scored
+from fedloom.core.streams import derive, seeded, stream
+from fedloom.core.tasks import Done, Order, Task, finite
+from fedloom.core.trees import Message, State
+from fedloom.engine.executors import Executor, group
+from fedloom.experiment.job import Job
+from fedloom.experiment.metrics import pool
+from fedloom.settings.errors import Diverged, Refused
+
+Row = dict[str, Any]
+TRAIN_TASKS = 32  # fixed, as the order of a sum must not depend on the number of workers
+TASK_BYTES = 64 << 20  # of the models that one task carries
+
+
+class States(Protocol):
+    def get(self, client: int) -> State | None: ...
+    def put(self, client: int, state: State) -> None: ...
+
+
+@dataclass
+class Log:
+    """What a round leaves for the tables."""
+
+    round: int
+    costs: Counter[str] = field(default_factory=Counter)
+    metrics: list[Row] = field(default_factory=list)
+    clients: dict[int, Row] = field(default_factory=dict)
+    scalars: list[Row] = field(default_factory=list)
+    scores: dict[str, dict[int, Scored]] = field(default_factory=dict)
+
+    def note(self, client: int | None, scalars: dict[str, float]) -> None:
+        rows = ({"round": self.round, "client": client, "name": n, "value": v} for n, v in scalars.items())
+        self.scalars.extend(rows)
+
+
+class Federation:
+    def __init__(self, job: Job, execute: Executor, states: States, workers: int = 1) -> None:
+        self.job, self.run, self.server, self.data = job, job.run, job.server, job.data
+        self.execute, self.states, self.workers = execute, states, workers
+        self.paths: Counter[str] = Counter()  # steps taken by each path of the engine
+        self.advance: Callable[[float], object] = lambda share: (
+            None
+        )  # hears the share of a phase that is done
+        self._sizes = self.data.sizes
+        self._members = np.flatnonzero(self._sizes)
+        self._train_sizes, self._test_sizes = self.data.train.sizes, self.data.test.sizes
+        self._all_sizes = self._train_sizes + self._test_sizes
+        self._new: list[int] = [] if self.data.new is None else self.data.new.tolist()
+        scored = np.setdiff1d(np.flatnonzero(self._all_sizes), self._new)
+        if self.run.eval_clients and self.run.eval_clients < len(scored):
+            scored = np.sort(
+                stream(self.run.seed, "scored").choice(scored, self.run.eval_clients, replace=False)
+            )
+        self._scored: list[int] = scored.tolist()
+        self._per_task = max(1, TASK_BYTES // max(1, size(Message(weights=job.clients[0].initial))))
+
+    def start(self, log: Log) -> State:
+        """The server's state before round 1."""
+        ctx, census = Context(self.run, 0, self._sizes), {}
+        if self.job.algorithm.client.census is not Client.census:
+            for done in self._dispatch("census", self._members.tolist(), None, ctx):
+                census |= done.results
+            log.costs["bytes_up"] += sum(map(size, census.values()))
+        with seeded(derive(self.run.seed, 0, "server")):
+            return self.server.init(self.job.shared, dict(sorted(census.items())), ctx)
+
+    def train(self, state: State, log: Log) -> State:
+        ctx = Context(self.run, log.round, self._sizes)
+        ctx.selected = selected = self.server.select(state, self._members, ctx)
+        lost = ctx.rng("drop").random(len(selected)) < self.run.drop_rate * self.server.loses_clients
+        for client in np.asarray(selected)[
+            lost
+        ].tolist():  # it is sent the model, and is not heard from again
+            self._row(log, client)["status"] = "dropped"
+            log.costs["bytes_down"] += size(self.server.send(state, client, ctx))
+        totals = Totals(self.job.algorithm.client.uploads)
+        for done in self._dispatch("train", np.asarray(selected)[~lost].tolist(), state, ctx, log):
+            totals.merge(done.totals)
+            for client, trained in done.results.items():
+                if vars(trained.state):
+                    self.states.put(client, trained.state)
+                accuracy = trained.correct / trained.seen if trained.seen else None
+                self._row(log, client).update(status="averaged", local_accuracy=accuracy)
+                log.costs.update(
+                    bytes_up=trained.bytes_up, loss=trained.loss, correct=trained.correct, seen=trained.seen
+                )
+                log.note(client, trained.scalars)
+        if totals.samples:
+            with seeded(derive(self.run.seed, log.round, "server")):
+                state = self.server.aggregate(state, totals.inbox(), ctx)
+            if not finite(state.get("weights")):
+                raise Diverged(log.round, "the server's weights are", self.run.lr)
+        log.note(None, ctx.scalars)
+        return state
+
+    def score(self, state: State, log: Log, adapt: bool) -> None:
+        """Score the models as they stand. `adapt` adds those that need training first."""
+        finetune = adapt and self.run.finetune_epochs > 0
+        log.scores = self._scores("score", self._scored, state, log.round, finetune)
+        main = log.scores.get("personal") or next(iter(log.scores.values()))
+        for column, scores in (
+            ("test_accuracy", main),
+            ("global_test_accuracy", log.scores.get("global", {})),
+        ):
+            self._enter(log, column, scores)
+        if self._new:
+            before = self._scores("score", self._new, state, log.round)
+            log.scores["new"] = before.get("personal") or before["global"]
+            if adapt and (after := self._scores("adapt", self._new, state, log.round)):
+                log.scores["new-adapted"] = after["personal"]
+            self._enter(log, "test_accuracy", log.scores.get("new-adapted", log.scores["new"]))
+            for client in self._new:
+                self._row(log, client)["status"] = "new"
+        log.metrics = [{"scored": name, **pool(scores, self.data)} for name, scores in log.scores.items()]
+
+    def kinds(self, state: State, round: int) -> list[str]:
+        """The names of the models that this method scores."""
+        return list(next(self._exports(self._scored[:1], state, round, False))[1])
+
+    def models(self, state: State, round: int) -> Iterator[tuple[int | None, dict[str, Tensor]]]:
+        """The global model, if there is one, and each scored client's personal model."""
+        first = next(self._exports(self._scored[:1], state, round, False))[1]
+        if "global" in first:
+            yield None, first["global"]
+        finetune = "personal" not in first and self.run.finetune_epochs > 0
+        if finetune or "personal" in first:
+            for client, models in self._exports(self._scored, state, round, finetune):
+                yield client, models["personal"]
+
+    def _exports(
+        self, clients: list[int], state: State, round: int, finetune: bool
+    ) -> Iterator[tuple[int, Any]]:
+        ctx = Context(self.run, round + 1, self._sizes, scoring=True)
+        for done in self._dispatch("export", clients, state, ctx, finetune=finetune):
+            yield from done.results.items()
+
+    def check(self, state: State) -> None:
+        if self.run.finetune_epochs and "global" not in self.kinds(state, 0):
+            raise Refused(
+                f"{self.job.algorithm.name} has no global model to fine-tune. Leave finetune_epochs out."
+            )
+
+    def _scores(
+        self, kind: Any, clients: list[int], state: State, round: int, finetune: bool = False
+    ) -> dict[str, dict[int, Scored]]:
+        scores: dict[str, dict[int, Scored]] = defaultdict(dict)
+        ctx = Context(self.run, round + 1, self._sizes, scoring=kind == "score")
+        for done in self._dispatch(kind, clients, state, ctx, finetune=finetune):
+            for client, models in done.results.items():
+                for name, scored in models.items():
+                    if not math.isfinite(scored.loss.sum()):
+                        raise Diverged(round, f"the {name} model's loss at client {client} is", self.run.lr)
+                    scores[name][client] = scored
+        return dict(scores)
+
+    def _enter(self, log: Log, column: str, scores: dict[int, Scored]) -> None:
+        for client, scored in scores.items():
+            row = self._row(log, client)
+            if scored.samples[-1]:
+                row[column] = float(scored.correct[-1] / scored.samples[-1])
+
+    def _row(self, log: Log, client: int) -> Row:
+        sizes = {"train_samples": self._train_sizes[client], "test_samples": self._test_sizes[client]}
+        return log.clients.setdefault(
+            client, {"round": log.round, "client": client, "status": "idle", **sizes}
+        )
+
+    def _dispatch(
+        self,
+        kind: Any,
+        clients: Sequence[int],
+        state: State | None,
+        ctx: Context,
+        log: Log | None = None,
+        finetune: bool = False,
+    ) -> Iterator[Done]:
+        """Messages are made as the executor asks for tasks, so only those in flight take memory."""
+
+        def order(client: int) -> Order:
+            message = Message() if state is None else self.server.send(state, client, ctx)
+            if log is not None:
+                log.costs["bytes_down"] += size(message)
+            return Order(client, message, self.states.get(client))
+
+        sizes = self._sizes if kind == "train" else self._all_sizes
+        groups = group(clients, sizes, TRAIN_TASKS if kind == "train" else 4 * self.workers, self._per_task)
+        tasks = (Task(kind, ctx.round, [order(client) for client in each], finetune) for each in groups)
+        total, finished = max(1, sum(sizes[each].sum() for each in groups)), 0
+        for each, done in zip(groups, self.execute(tasks), strict=True):
+            self.paths += done.paths
+            finished += sizes[each].sum()
+            self.advance(finished / total)
+            yield done

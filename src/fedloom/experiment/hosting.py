@@ -1,0 +1,60 @@
+"""Choose where a job's tasks run, and keep the workers from one run to the next."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+
+import torch
+
+from fedloom.core.messages import size
+from fedloom.core.trees import Message
+from fedloom.engine import machine
+from fedloom.engine.executors import Host, ThisProcess
+from fedloom.engine.pool import Pool
+from fedloom.experiment.job import Job
+from fedloom.settings.run import Execution
+
+WORTH_WORKERS = 6.0  # seconds of work, which is about what it costs to start them twice over
+
+
+class Hosts:
+    """Holds the worker processes, once a job has needed some, until the `with` block ends."""
+
+    def __init__(self) -> None:
+        self._pool: Pool | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._pool:
+            self._pool.close()
+            self._pool = None
+
+    def choose(self, job: Job, rounds: int, execution: Execution, device: torch.device) -> Host:
+        if device.type != "cpu":
+            return ThisProcess()
+        workers = execution.workers
+        if workers is None:
+            if not self._pool and job.seconds(rounds) < WORTH_WORKERS:
+                return ThisProcess()
+            most = machine.affordable_workers(size(Message(weights=job.clients[0].initial)))
+            workers = self._pool.workers if self._pool else min(most, job.data.clients)
+        if workers == 1:
+            return ThisProcess()
+        if not self._pool or self._pool.workers != workers:
+            self.__exit__()
+            self._pool = Pool(workers)
+        return self._pool
+
+
+@contextmanager
+def reproducible() -> Iterator[None]:
+    """One thread, as in the workers, since a sum over threads depends on their number."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,123 @@
+"""A run's data, models and algorithm, put together and checked. A worker makes its site from this."""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedloom.core.algorithm import Algorithm
+from fedloom.core.client import Client
+from fedloom.core.data import FederatedData
+from fedloom.core.network import Criterion, Network
+from fedloom.core.server import Server
+from fedloom.core.streams import seeded
+from fedloom.core.table import Table
+from fedloom.core.tasks import Site
+from fedloom.engine.runners import make_runner
+from fedloom.experiment import parts
+from fedloom.settings.errors import Refused
+from fedloom.settings.run import RunSettings
+
+CPU = torch.device("cpu")
+
+
+class Model(NamedTuple):
+    module: nn.Module
+    build: Callable[[], nn.Module] | None
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that is sent to a worker."""
+
+    run: RunSettings
+    client: type[Client]
+    data: FederatedData
+    models: Sequence[Model]  # the run's, then those that the clients take in turn, if any
+    criterion: Criterion
+
+    def table(self, device: torch.device) -> Table:
+        dtypes = (p.dtype for p in self.models[0].module.parameters() if p.is_floating_point())
+        return Table(self.data, device, next(dtypes, torch.float32))
+
+    def hooks(self, table: Table) -> list[Client]:
+        sample = table.decode(table.x(np.resize(self.data.train.rows[:2], 2)))
+        nets = []
+        for module, build in self.models:
+            placed = module if table.device == CPU else copy.deepcopy(module).to(table.device)
+            nets.append(Network(placed, sample, self.run.head, self.criterion, build=build))
+        return [self.client(net, self.run, nets[0]) for net in nets[1:] or nets]
+
+    def site(self, device: torch.device, engine: str) -> Site:
+        table = self.table(device)
+        hooks = self.hooks(table)
+        return Site(hooks, table, make_runner([each.net for each in hooks], engine))
+
+
+class Job:
+    """`run` is resolved: it has the real number of clients, a horizon, and the algorithm's every setting."""
+
+    def __init__(
+        self,
+        run: RunSettings,
+        algorithm: Algorithm,
+        data: FederatedData,
+        sources: Sequence[Any],
+        criterion: Criterion = nn.functional.cross_entropy,
+    ) -> None:
+        facts = {"clients": data.clients, "horizon": run.horizon or max(run.rounds, 1)}
+        self.run, self.algorithm, self.data = algorithm.resolve(run).model_copy(update=facts), algorithm, data
+        if self.run.augment != "none" and len(data.shape) != 3:
+            raise Refused(f"augment needs images, but samples have shape {data.shape}. Leave it out.")
+        models = [self._model(source) for source in sources]
+        self.blueprint = Blueprint(self.run, algorithm.client, data, models, criterion)
+        self.clients = self.blueprint.hooks(self.blueprint.table(CPU))
+        self._check_models()
+        first = self.clients[0]
+        self.server: Server = algorithm.server(first.net, self.run, first.common)
+        self.shared = first.initial.only(first.shared())
+
+    def _model(self, source: Any) -> Model:
+        with seeded(self.run.seed):
+            module = parts.make(source, self.data)
+            if any(nn.parameter.is_lazy(tensor) for tensor in module.state_dict(keep_vars=True).values()):
+                table = Table(self.data, CPU, torch.get_default_dtype())
+                module.eval()(table.decode(table.x(self.data.train.rows[:1])))
+        return Model(module, parts.builder(source, self.data))
+
+    def _check_models(self) -> None:
+        name, classes = self.algorithm.name, len(self.data.classes)
+        for net in (client.net for client in self.clients):
+            if net.classes < classes and self.blueprint.criterion is nn.functional.cross_entropy:
+                raise Refused(
+                    f"The model gives {net.classes} logits, but the data has {classes} classes. Give it a "
+                    "parameter `classes` to size its last layer from the data."
+                )
+            if not net.initial.params:
+                raise Refused("The model has no parameter to train. Set requires_grad on at least one.")
+        if len(self.clients) == 1:
+            return
+        if self.algorithm.client.mixed == "no":
+            raise Refused(f"{name} needs the same model on every client. Leave client_models out.")
+        widths = [client.net.width for client in self.clients]
+        if self.algorithm.client.mixed == "width" and len(set(widths)) > 1:
+            raise Refused(f"{name} needs features of one width, but the models have {widths}. Match them.")
+        shared = [{key: client.initial[key].shape for key in client.shared()} for client in self.clients]
+        if any(each != shared[0] for each in shared) or len({c.net.classes for c in self.clients}) > 1:
+            raise Refused(
+                f"{name} averages a part in which these models differ. Give them the same such part."
+            )
+
+    def builder(self, device: torch.device, engine: str) -> Callable[[], Site]:
+        return functools.partial(self.blueprint.site, device, engine)
+
+    def seconds(self, rounds: int) -> float:
+        """A rough guess of the time on one core, to tell whether starting workers would pay."""
+        per_sample = 5e-6 + 4e-11 * max(client.net.cost for client in self.clients)
+        passes = 2 * self.run.join * self.run.epochs + 0.5 / self.run.eval_every
+        return rounds * (len(self.data.train.rows) * passes * per_sample + 1e-3 * self.data.clients)

@@ -1,0 +1,32 @@
+"""Describe what there is to choose from."""
+
+import inspect
+from typing import Any
+
+import fedloom.algorithms  # noqa: F401  (registers them)
+from fedloom.core.algorithm import REGISTRY
+from fedloom.models import MODELS
+
+
+def algorithms() -> list[dict[str, Any]]:
+    return [
+        {
+            "name": each.name,
+            "family": each.family,
+            "paper": each.paper,
+            "settings": {
+                name: {"default": field.default, "description": field.description or ""}
+                for name, field in each.schema.model_fields.items()
+            },
+            "defaults": each.defaults,
+            "client_models": each.client.mixed,
+        }
+        for each in sorted(REGISTRY.values(), key=lambda each: (each.family, each.name))
+    ]
+
+
+def models() -> list[dict[str, Any]]:
+    return [
+        {"name": name, "description": (inspect.getdoc(build) or "").split("\n")[0]}
+        for name, build in MODELS.items()
+    ]

@@ -1,0 +1,50 @@
+"""Pool the clients' scores of one model into a row of metrics.csv."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fedloom.core.data import FederatedData
+from fedloom.core.scores import PARTS, Scored
+
+
+def pool(scores: Mapping[int, Scored], data: FederatedData) -> dict[str, Any]:
+    """A score with no samples behind it is left out, not made 0."""
+    clients = sorted(scores)
+    samples, correct, loss, with_loss = (np.array([scores[c][i] for c in clients]) for i in range(4))
+    row: dict[str, Any] = {}
+    for index, part in enumerate(PARTS):
+        if total := samples[:, index].sum():
+            row[f"{part}_accuracy"] = float(correct[:, index].sum() / total)
+        if total := with_loss[:, index].sum():
+            row[f"{part}_loss"] = float(loss[:, index].sum() / total)
+    if (tested := samples[:, -1] > 0).any():
+        labels = data.y[np.concatenate([data.test[client] for client in clients])]
+        probabilities = np.concatenate([scores[client].test_probabilities for client in clients])
+        row["test_accuracy_by_client"] = float(np.mean(correct[tested, -1] / samples[tested, -1]))
+        row["test_balanced_accuracy"] = balanced_accuracy(labels, probabilities.argmax(1))
+        row["test_auc"] = auc(labels, probabilities)
+    return row
+
+
+def balanced_accuracy(labels: np.ndarray, predicted: np.ndarray) -> float:
+    """The mean recall of the classes that occur."""
+    counts = np.bincount(labels)
+    return float(np.mean(np.bincount(labels, labels == predicted)[counts > 0] / counts[counts > 0]))
+
+
+def auc(labels: np.ndarray, probabilities: np.ndarray) -> float | None:
+    """The mean, over the classes that occur, of the area under the ROC curve of that class against the rest.
+
+    scikit-learn gives the same figure, but would take longer than a round of a small network.
+    """
+    areas = []
+    for label in np.flatnonzero(np.bincount(labels)):
+        own = labels == label
+        column = np.ascontiguousarray(probabilities[:, label])
+        positives, negatives = np.sort(column[own]), np.sort(column[~own])
+        if len(negatives):
+            below = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
+            areas.append(below.sum() / (2 * len(positives) * len(negatives)))
+    return float(np.mean(areas)) if areas else None

@@ -1,0 +1,166 @@
+"""What the user asks for, turned into a job, and into the settings and facts that its folder keeps."""
+
+import os
+import platform
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import fedloom
+from fedloom.core.data import FederatedData
+from fedloom.data import catalogue_name, load
+from fedloom.data.reserving import reserve
+from fedloom.experiment import parts, usercode
+from fedloom.experiment.job import Job
+from fedloom.models import MODELS
+from fedloom.settings.errors import Refused
+from fedloom.settings.files import named
+from fedloom.settings.names import choose
+from fedloom.settings.reading import ReadSettings
+from fedloom.settings.references import OBJECT, anchored, file_reference, listed
+from fedloom.settings.run import Execution, RunSettings
+from fedloom.settings.schema import check
+from fedloom.settings.splitting import SplitSettings
+
+SPLIT_ONLY = SplitSettings.model_fields.keys() - ReadSettings.model_fields.keys() - {"seed"}
+
+
+@dataclass
+class Request:
+    run: RunSettings  # with names in their stored form
+    execution: Execution
+    data: Any  # Python objects, if the data was given as such
+    algorithm: Any
+    models: list[Any]  # the run's, then the clients'
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Request":
+        values = {name: _plain(value) for name, value in named(values).items() if value is not None}
+        execution = check(
+            Execution, {name: values.pop(name) for name in Execution.model_fields if name in values}
+        )
+        data, algorithm, model = (values.get(name, RunSettings.model_fields[name].default) for name in _GIVEN)
+        others = values.get("client_models", [])
+        others = listed(others) if isinstance(others, str) else [_plain(each) for each in others]
+        for setting, value in (
+            ("data", data),
+            ("algorithm", algorithm),
+            *(("model", m) for m in (model, *others)),
+        ):
+            if isinstance(value, str) and value.startswith(OBJECT):
+                raise Refused(
+                    f"The {setting} of this run was a Python object. Give it again, from Python: "
+                    f"fedloom.resume(folder, {setting}=...) or fedloom.run(file, {setting}=...)."
+                )
+        values |= {"data": _data_name(data), "algorithm": _name(algorithm), "model": _model_name(model)}
+        values["client_models"] = ",".join(map(_model_name, others)) or None
+        return cls(
+            check(RunSettings, values),
+            execution,
+            None if isinstance(data, str) else data,
+            algorithm,
+            [model, *others],
+        )
+
+    def job(self) -> Job:
+        algorithm = parts.find_algorithm(self.algorithm)
+        if isinstance(self.algorithm, str) and not file_reference(self.algorithm):
+            self.run = self.run.model_copy(update={"algorithm": algorithm.name})
+        algorithm.resolve(self.run)  # a bad setting is refused before the data is read
+        self._sources = [parts.find_model(model) for model in self.models]
+        return Job(self.run, algorithm, self.load(), self._sources)
+
+    def load(self) -> FederatedData:
+        run = self.run
+        return reserve(
+            load(run, self.data),
+            run.val,
+            run.new_clients,
+            run.seed if run.split_seed is None else run.split_seed,
+        )
+
+    def config(self, job: Job) -> dict[str, Any]:
+        """What config.toml holds. A horizon that only follows the rounds is left out, and so keeps
+        following."""
+        config = job.run.model_dump(exclude=set() if job.data.dealt else set(SPLIT_ONLY), exclude_none=True)
+        if not job.data.dealt:
+            config |= self.run.model_dump(include=SPLIT_ONLY & self.run.model_fields_set, exclude_none=True)
+        if config["horizon"] == max(job.run.rounds, 1):
+            del config["horizon"]
+        config["set"] = {name: value for name, value in config.pop("set").items() if value is not None}
+        return config
+
+    def facts(self, job: Job) -> dict[str, Any]:
+        data, modules = job.data, [model.module for model in job.blueprint.models]
+        code = [job.algorithm.client, job.algorithm.server, *self._sources]
+        code += [type(layer) for module in modules for layer in module.modules()]
+        code += [
+            [(name, *tensor.shape) for name, tensor in module.state_dict().items()] for module in modules
+        ]
+        code += [
+            [
+                repr(layer)
+                for layer in each.modules()
+                if type(layer).__module__.startswith("torch.") and not layer._modules
+            ]
+            for each in self._sources
+            if isinstance(each, nn.Module)
+        ]
+        return {
+            "data": data.name,
+            "classes": list(data.classes),
+            "client_names": data.client_names and list(data.client_names),
+            "shape": list(data.shape),
+            "scaling": {"scale": data.scale, "shift": data.shift},
+            "preprocessing": data.preprocessing,
+            "split": data.recipe,
+            "notes": list(data.notes),
+            "data_fingerprint": data.fingerprint(),
+            "code_fingerprint": usercode.digest(code),
+            "parameters": [
+                sum(p.numel() for p in client.net.initial.params.values()) for client in job.clients
+            ],
+            "versions": {
+                "fedloom": fedloom.__version__,
+                "python": platform.python_version(),
+                "torch": str(torch.__version__),
+                "numpy": np.__version__,
+            },
+        }
+
+
+_GIVEN = ("data", "algorithm", "model")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, torch.device):
+        return str(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _name(given: Any) -> str:
+    if isinstance(given, str):
+        return anchored(given, Path())
+    return OBJECT + (getattr(given, "__name__", None) or str(getattr(given, "name", type(given).__name__)))
+
+
+def _model_name(given: Any) -> str:
+    return (
+        choose("model", given, MODELS)
+        if isinstance(given, str) and not file_reference(given)
+        else _name(given)
+    )
+
+
+def _data_name(given: Any) -> str:
+    if not isinstance(given, str):
+        return f"{OBJECT}data"
+    path = os.path.expanduser(given)  # noqa: PTH111  (Path's raises on an unknown user)
+    return catalogue_name(given) or (str(Path(path).absolute()) if given and os.path.exists(path) else given)  # noqa: PTH110

@@ -1,0 +1,157 @@
+"""The one round loop: it keeps the clock, fills the tables and commits checkpoints."""
+
+import signal
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from fedloom.core.trees import State
+from fedloom.experiment.federation import Federation, Log, Row
+from fedloom.results.folder import RunFolder
+from fedloom.results.progress import Progress
+from fedloom.results.report import write_report
+from fedloom.settings.errors import Diverged, FedloomError
+
+COMMIT_SHARE = 0.04  # of the time, at most
+COMMIT_SECONDS = 30.0  # between commits, at most, unless one round takes longer
+COSTS = ("train_seconds", "eval_seconds", "round_seconds", "bytes_up", "bytes_down")
+
+
+class Rounds:
+    def __init__(
+        self,
+        federation: Federation,
+        folder: RunFolder,
+        progress: Progress,
+        on_round: Callable[[list[Row]], object] | None,
+    ) -> None:
+        self.federation, self.folder, self.progress, self.on_round = federation, folder, progress, on_round
+        self.run = federation.run
+        self._stop = False
+
+    def complete(self, saved: State | None) -> None:
+        """Go on from the last commit, whose state is `saved`, to the last round, and close the books."""
+        self._take_up(saved)
+        try:
+            with self._deferring_signals():
+                self._advance(self.run.rounds, self.on_round)
+                self._save_models()
+        except Diverged as error:
+            # Some clients have stored the failed round's state. Rounds repeat exactly, so go back and redo.
+            last = self.round
+            self._take_up(self.folder.rewind())
+            with suppress(Diverged):
+                self._advance(last, None)
+                if last >= 0:
+                    self._save_models()
+            self._finish("diverged", error=str(error))
+            raise
+        except KeyboardInterrupt:
+            self._finish("interrupted")
+            raise
+        except Exception as error:
+            with suppress(FedloomError):  # the disk may be what failed
+                self._finish("failed", error=str(error) or repr(error))
+            raise
+        self._finish("done")
+
+    def _take_up(self, saved: State | None) -> None:
+        self.federation.states = self.folder.states
+        self.round = -1 if self.folder.round is None else self.folder.round
+        self.state = saved.server if saved else State()
+        self.costs: Counter[str] = Counter(saved.costs if saved else {})  # since the last row of metrics
+        self.federation.paths = Counter(saved.paths if saved else {})
+        self._ended = self._committed = time.perf_counter()
+        self._commit_cost = 0.0
+
+    def _advance(self, last: int, on_round: Callable[[list[Row]], object] | None) -> None:
+        while self.round < last:
+            log = self._round(self.round + 1)
+            self.folder.record(log.metrics, [row for _, row in sorted(log.clients.items())], log.scalars)
+            self.progress.round(log.round, log.metrics)
+            waited = time.perf_counter() - self._committed
+            if waited >= min(COMMIT_SECONDS, self._commit_cost / COMMIT_SHARE) or self._stop:
+                self._commit()
+            if on_round and log.metrics:
+                on_round(log.metrics)
+            if self._stop:
+                self._commit()
+                raise KeyboardInterrupt
+        self._commit()
+
+    def _round(self, round: int) -> Log:
+        log, run, started = Log(round), self.run, time.perf_counter()
+        self.federation.advance = lambda share: self.progress.advance(round, 0.7 * share)
+        state = self.federation.train(self.state, log) if round else self.federation.start(log)
+        if not round:
+            self.federation.check(state)
+        trained = time.perf_counter()
+        if round % run.eval_every == 0 or round == run.rounds:
+            self.federation.advance = lambda share: self.progress.advance(round, 0.7 + 0.3 * share)
+            adapt = round == run.rounds or (
+                run.finetune_every is not None and round % run.finetune_every == 0
+            )
+            self.federation.score(state, log, adapt)
+        now = time.perf_counter()
+        self.costs.update(log.costs)
+        self.costs.update(
+            {
+                "train_seconds": trained - started,
+                "eval_seconds": now - trained,
+                "round_seconds": now - self._ended,
+            }
+        )
+        if log.metrics:
+            shared: Row = {"round": round} | {name: self.costs[name] for name in COSTS}
+            if seen := log.costs["seen"]:
+                shared |= {
+                    "local_loss": log.costs["loss"] / seen,
+                    "local_accuracy": log.costs["correct"] / seen,
+                }
+            log.metrics = [row | shared for row in log.metrics]
+            self.costs.clear()
+        self.round, self.state, self._ended = round, state, now
+        return log
+
+    def _commit(self) -> None:
+        if self.round >= 0 and self.round != self.folder.round:
+            started = time.perf_counter()
+            books = {"costs": dict(self.costs), "paths": dict(self.federation.paths)}
+            self.folder.commit(self.round, State(server=self.state, **books))
+            self._committed = time.perf_counter()
+            self._commit_cost = self._committed - started
+
+    def _save_models(self) -> None:
+        self.federation.advance = lambda share: None
+        for client, state_dict in self.federation.models(self.state, self.round):
+            self.folder.save_model(state_dict, client)
+
+    def _finish(self, status: str, **facts: Any) -> None:
+        engine = self.folder.facts["engine"] | {"steps": dict(self.federation.paths)}
+        self.folder.finish(status, engine=engine, **facts)
+        write_report(self.folder.path)
+
+    @contextmanager
+    def _deferring_signals(self) -> Iterator[None]:
+        """On SIGINT or SIGTERM stop at once, unless finished rounds would be lost: then end this one first.
+
+        Such a round is short, or it would have been committed. A second signal does not wait.
+        """
+
+        def stop(*_: object) -> None:
+            if self._stop or self.round == (-1 if self.folder.round is None else self.folder.round):
+                raise KeyboardInterrupt
+            self._stop = True
+
+        numbers = (
+            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        )
+        before = {number: signal.signal(number, stop) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)

@@ -1,0 +1,157 @@
+"""`run` and `resume`."""
+
+import itertools
+import os
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from fedloom.engine import machine
+from fedloom.experiment.federation import Federation, Row
+from fedloom.experiment.hosting import Hosts, reproducible
+from fedloom.experiment.job import Job
+from fedloom.experiment.request import Request
+from fedloom.experiment.rounds import Rounds
+from fedloom.results.folder import RunFolder
+from fedloom.results.progress import Progress
+from fedloom.results.result import CONFIG, SUMMARY, Result
+from fedloom.settings.errors import Refused
+from fedloom.settings.files import overlay, read_toml
+from fedloom.settings.names import plain
+
+Location = str | os.PathLike[str]
+OnRound = Callable[[list[Row]], object]
+
+
+def run(
+    config: Location | None = None,
+    /,
+    *,
+    out: Location | None = None,
+    resume: bool = False,
+    trust_code: bool = False,
+    progress: bool = True,
+    on_round: OnRound | None = None,
+    hosts: Hosts | None = None,
+    **settings: Any,
+) -> Result:
+    """Train, and return the run's folder as a `Result`.
+
+    Args:
+        config: A settings file, such as another run's config.toml. `settings` are laid on top of it.
+        out: The run's folder; by default a new one under runs/.
+        resume: If `out` already holds this run, continue it.
+        trust_code: Let `config` name code to run, as file.py:Name.
+        progress: Show progress on standard error.
+        on_round: Called after each scored round, with its rows of metrics.csv.
+        hosts: Worker processes to share with other runs: `with fedloom.Hosts() as hosts`.
+        settings: The flags of `fedloom run`. `data`, `model` and `algorithm` may be Python objects.
+
+    Raises:
+        Refused: The request cannot be right. Nothing was trained.
+        Diverged: A loss or weight stopped being finite. The folder holds the last finite model.
+    """
+    if config is not None:
+        file = Path(config).expanduser()
+        file = file / CONFIG if file.is_dir() else file
+        settings = overlay(read_toml(file), settings, file, trust_code)
+    if resume and out is None:
+        raise Refused("resume needs the run's folder. Give it with --out.")
+    request = Request.of(settings)
+    with ExitStack() as stack:
+        stack.enter_context(reproducible())
+        path = None if out is None else Path(out).expanduser()
+        if resume and path and (path / SUMMARY).exists():
+            folder = stack.enter_context(RunFolder.open(path))
+            job, saved = _continue(request, folder)
+        else:
+            job, saved = request.job(), None
+            folder = None  # type: ignore[assignment]
+        device = machine.choose_device(request.execution.device)
+        left = job.run.rounds - (folder.round or 0 if folder else 0)
+        host = (hosts or stack.enter_context(Hosts())).choose(job, left, request.execution, device)
+        execute = host.serve(job.builder(device, request.execution.engine))
+        if folder is None:
+            counts = {"train": job.data.counts(job.data.train), "test": job.data.counts(job.data.test)}
+            created = RunFolder.create(
+                path or _new_folder(job), request.config(job), request.facts(job), counts
+            )
+            folder = stack.enter_context(created)
+        engine = {"device": str(device), "workers": host.workers}
+        folder.facts |= {"engine": engine, "hardware": machine.describe(device)}
+        display = stack.enter_context(Progress(folder.path, job.run.rounds, folder.round, progress))
+        for note in folder.facts["notes"]:
+            display.say(note)
+        Rounds(Federation(job, execute, folder.states, host.workers), folder, display, on_round).complete(
+            saved
+        )
+    return Result(folder.path)
+
+
+def resume(folder: Location, /, **options: Any) -> Result:
+    """Continue the run in `folder`, or extend it with `rounds=`. Takes the options of `run`.
+
+    What was a Python object when the run began must be given again.
+    """
+    path = Result(Path(folder).expanduser()).path
+    return run(path, out=path, resume=True, **options)
+
+
+def _continue(request: Request, folder: RunFolder) -> tuple[Job, Any]:
+    """Check that the request is the folder's run, and go back to its last commit."""
+    stored, rounds = folder.config, request.run.rounds
+    if rounds < (folder.round or 0):
+        raise Refused(f"{folder.path} is already at round {folder.round}. Give at least that many rounds.")
+    horizon = stored.get("horizon", max(stored["rounds"], 1))
+    request.run = request.run.model_copy(update={"horizon": request.run.horizon or horizon})
+    job = request.job()
+    config, facts = request.config(job), request.facts(job)
+    changes = _differences(stored | {"horizon": horizon}, config | {"horizon": job.run.horizon}, job)
+    if facts["data_fingerprint"] != folder.facts["data_fingerprint"]:
+        changes.append("the data, its labels or its split")
+    if facts["code_fingerprint"] != folder.facts["code_fingerprint"] and not changes:
+        changes.append("the code of the model or the algorithm, or the version of Python that runs it")
+    if changes:
+        raise Refused(
+            f"{folder.path} cannot be continued, because this has changed since it began: "
+            f"{'; '.join(changes)}. "
+            "Undo the change, or start a new run in another folder."
+        )
+    saved = folder.restore()
+    if config != stored:
+        folder.configure(config)
+    note = f"The run was extended. Its schedules still span {horizon} rounds."
+    if rounds > horizon and rounds > stored["rounds"] and note not in folder.facts["notes"]:
+        folder.facts["notes"].append(note)
+    return job, saved
+
+
+def _differences(stored: Mapping[str, Any], config: Mapping[str, Any], job: Job) -> list[str]:
+    """Files may move, as fingerprints vouch for them. A setting that the folder lacks has its default."""
+    free = ("rounds", "data", *(name for name in ("model", "algorithm") if ":" in str(config.get(name))))
+    defaults = {name: field.default for name, field in type(job.run).model_fields.items()}
+    return [
+        f"{name} was {before!r} and is {after!r}"
+        for name in dict.fromkeys([*stored, *config])
+        if name not in free
+        and (before := stored.get(name, defaults.get(name)))
+        != (after := config.get(name, defaults.get(name)))
+    ]
+
+
+def _new_folder(job: Job) -> Path:
+    name = "".join(filter(str.isalnum, plain(job.algorithm.name)))
+    stem = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for number in itertools.count(1):
+        path = Path(stem if number == 1 else f"{stem}-{number}")
+        try:
+            path.mkdir(parents=True)
+            return path
+        except FileExistsError:
+            if not path.parent.is_dir():
+                break
+        except OSError:
+            break
+    raise Refused(f"Cannot make a folder under {Path('runs').absolute()}. Choose another with --out.")

@@ -1,0 +1,62 @@
+"""Settings files, and what is laid on top of them."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedloom.settings.errors import Refused
+from fedloom.settings.names import choose, plain
+from fedloom.settings.references import CODE_SETTINGS, anchored, entries, file_reference
+from fedloom.settings.run import Execution, RunSettings
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise Refused(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise Refused(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise Refused(
+            f'{path} is not TOML: {error}. Write each setting as model = "cnn" or lr = 0.01.'
+        ) from None
+
+
+def named(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` under the settings' own spelling."""
+    known = [*RunSettings.model_fields, *Execution.model_fields]
+    result = {choose("setting", name, known): value for name, value in values.items()}
+    if len(result) < len(values):
+        raise Refused(f"A setting is given twice, in two spellings, among: {', '.join(values)}. Remove one.")
+    return result
+
+
+def overlay(
+    stored: Mapping[str, Any], given: Mapping[str, Any], file: Path, trust_code: bool
+) -> dict[str, Any]:
+    """The settings that `file` holds, with `given` on top. Paths in the file count from its folder."""
+    values, given = named(stored), named(given)
+    if execution := [name for name in Execution.model_fields if name in values]:
+        raise Refused(f"{file} sets {execution[0]}, which is no part of an experiment. Give it as a flag.")
+    for name in (name for name in CODE_SETTINGS if name not in given and isinstance(values.get(name), str)):
+        names = entries(name, values[name])
+        if any(map(file_reference, names)) and not trust_code:
+            raise Refused(
+                f"{file} names code to run: {values[name]!r}. If you trust it, add --trust-code "
+                "(trust_code=True in Python)."
+            )
+        values[name] = ",".join(anchored(each, file.parent) for each in names)
+    if isinstance(data := values.get("data"), str) and data and (file.parent / data).exists():
+        values["data"] = str(file.parent.absolute() / data)
+    algorithm = given.get("algorithm")
+    if (
+        isinstance(algorithm, str)
+        and not file_reference(algorithm)
+        and plain(algorithm) != plain(str(values.get("algorithm", algorithm)))
+    ):
+        values.pop("set", None)  # they were another method's
+    if isinstance(values.get("set"), dict) and isinstance(given.get("set"), dict):
+        given["set"] = values["set"] | given["set"]
+    return values | given

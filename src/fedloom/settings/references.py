@@ -1,0 +1,29 @@
+"""Settings that point outside themselves: to a file of code, or to an object that Python handed over."""
+
+import re
+from pathlib import Path
+
+OBJECT = "python:"  # starts the stored name of a model, algorithm or data set that was given as an object
+CODE_SETTINGS = ("algorithm", "model", "client_models")
+
+
+def file_reference(text: str) -> tuple[Path, str] | None:
+    """The file and the name in `file.py:Name`, or None if `text` names no Python file."""
+    match = re.fullmatch(r"(.+\.py)(?::(\w*))?", text.strip())
+    return (Path(match[1]).expanduser(), match[2] or "") if match else None
+
+
+def listed(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def entries(setting: str, text: str) -> list[str]:
+    """The names in a setting. A single one may have a comma in its path."""
+    return listed(text) if setting == "client_models" else [text]
+
+
+def anchored(text: str, folder: Path) -> str:
+    """A reference to a file, made to mean the same from every working directory."""
+    if reference := file_reference(text):
+        return f"{(folder / reference[0]).absolute()}:{reference[1]}"
+    return text
