@@ -86,7 +86,7 @@ def test_the_real_data_has_its_known_mean_and_keeps_its_test_set(real_data):
 
 def test_splitting_imports_no_torch():
     code = (
-        "import sys; from fedloom.data import load; from fedloom.settings.schema import SplitSettings;"
+        "import sys; from fedloom.data import load; from fedloom.settings.splitting import SplitSettings;"
         "load(SplitSettings()); sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -20,7 +20,8 @@ app = cyclopts.App(
     default_parameter=cyclopts.Parameter(negative=()),
     result_action="return_none",
 )
-for _order, _command in enumerate((*training.COMMANDS, *lookups.COMMANDS)):
+_COMMANDS: list[Any] = [*training.COMMANDS, *lookups.COMMANDS]
+for _order, _command in enumerate(_COMMANDS):
     app.command(_command, sort_key=_order)
 
 
@@ -44,6 +45,6 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         complain("Interrupted. A run that had begun goes on with: fedloom resume FOLDER")
         sys.exit(130)
     except BrokenPipeError:
-        sys.stdout = None  # type: ignore[assignment]  # nothing is left to flush at exit
+        sys.stdout = None  # nothing is left to flush at exit
         sys.exit(1)
     sys.exit(0)

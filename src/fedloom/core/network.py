@@ -29,7 +29,8 @@ class Part:
         self.module, self.prefix = module, prefix
         self._aliases: dict[str, str] = {}  # every name in the state_dict -> the name in the weights
         first: dict[int, str] = {}
-        params, buffers = {}, {}
+        params: dict[str, Tensor] = {}
+        buffers: dict[str, Tensor] = {}
         buffer_names = dict(module.named_buffers(remove_duplicate=False))
         for path, tensor in module.state_dict(keep_vars=True).items():
             trained = isinstance(tensor, nn.Parameter) and tensor.requires_grad

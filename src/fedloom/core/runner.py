@@ -18,9 +18,9 @@ class Runner:
         self.paths: Counter[str] = Counter()
         self.reason = reason
 
-    def sweep_size(self, rows: int) -> int:
-        """The batch size for a pass without updates over `rows` samples."""
-        return min(rows, 64)
+    def sweep_size(self, rows: int, most: int) -> int:
+        """The batch size for a pass without updates over `rows` samples, of which `most` fit in memory."""
+        return min(rows, most, 64)
 
     def scan(self, step: Step, carry: Record, feed: Record, *, rare: bool = False) -> tuple[Record, Any]:
         """Apply `carry, result = step(carry, batch)` along the first axis of `feed`, and stack the results.

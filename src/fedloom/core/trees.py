@@ -34,7 +34,11 @@ class Record:
 
 
 # One type in several roles; the names say which role a signature means.
-Work = State = Message = Batch = Output = Record
+Work = Record
+State = Record
+Message = Record
+Batch = Record
+Output = Record
 
 Outline = tuple[Any, ...]
 _PLAIN = (type(None), bool, int, float, str)

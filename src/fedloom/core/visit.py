@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from fedloom.core.client import Client
 
 CHUNK = 2**24  # values of x handed to the runner at once, which bounds memory whatever the client's size
+SWEEP = 2**21  # values of x in one batch of a sweep, which bounds the activations
 
 
 class Visit(Context):
@@ -107,7 +108,7 @@ class Visit(Context):
         )
         references = {name: Work(weights=weights) for name, weights in (frozen or {}).items()}
         augmenting = training and run.augment != "none"
-        known = {} if augmenting else self._through(references, lambda *job: self.sweep_rows(*job, own))
+        known = {} if augmenting else self._through(references, functools.partial(self.sweep_rows, rows=own))
         for epoch in range(run.epochs if epochs is None else epochs):
             order = self.rng(f"order {epoch}").permutation(len(own)) if shuffle else np.arange(len(own))
             changes = (
@@ -164,7 +165,7 @@ class Visit(Context):
     ) -> Any:
         """Results for `rows`, and then for the repeats that fill the last batch."""
         step, carry = SweepStep(self._table.decode, function), self._lift(work).replace(training=False)
-        size = self._runner.sweep_size(len(rows))
+        size = self._runner.sweep_size(len(rows), max(1, SWEEP // math.prod(self._table.data.shape)))
         chunks = map(fetch, self._chunks(np.resize(rows, (math.ceil(len(rows) / size), size))))
         results = [self._runner.scan(step, carry, Batch(x=x, y=y))[1] for x, y in chunks]
         return map_tensors(lambda *parts: _join(parts).flatten(0, 1), *results)

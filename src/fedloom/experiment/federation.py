@@ -70,11 +70,12 @@ class Federation:
 
     def start(self, log: Log) -> State:
         """The server's state before round 1."""
-        ctx, census = Context(self.run, 0, self._sizes), {}
+        ctx = Context(self.run, 0, self._sizes)
+        census: dict[int, Message] = {}
         if self.job.algorithm.client.census is not Client.census:
             for done in self._dispatch("census", self._members.tolist(), None, ctx):
                 census |= done.results
-            log.costs["bytes_up"] += sum(map(size, census.values()))
+            log.costs["bytes_up"] += sum(size(message) for message in census.values())
         with seeded(derive(self.run.seed, 0, "server")):
             return self.server.init(self.job.shared, dict(sorted(census.items())), ctx)
 

@@ -28,7 +28,7 @@ def reproduce(out: Location = "runs/paper", **options: Any) -> dict[str, Result]
     with Hosts() as hosts:
         for name in TABLE_1:
             algorithm, model = name.split("-")
-            settings = SETTINGS | {"algorithm": algorithm, "model": MODELS[model]} | options
+            settings: dict[str, Any] = SETTINGS | {"algorithm": algorithm, "model": MODELS[model]} | options
             runs[name] = run(out=out / name, resume=True, hosts=hosts, **settings)
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(table(runs))

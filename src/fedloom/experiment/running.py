@@ -63,12 +63,12 @@ def run(
     with ExitStack() as stack:
         stack.enter_context(reproducible())
         path = None if out is None else Path(out).expanduser()
+        folder: RunFolder | None = None
         if resume and path and (path / SUMMARY).exists():
             folder = stack.enter_context(RunFolder.open(path))
             job, saved = _continue(request, folder)
         else:
             job, saved = request.job(), None
-            folder = None  # type: ignore[assignment]
         device = machine.choose_device(request.execution.device)
         left = job.run.rounds - (folder.round or 0 if folder else 0)
         host = (hosts or stack.enter_context(Hosts())).choose(job, left, request.execution, device)

@@ -71,7 +71,7 @@ def curves(lines: Mapping[str, Points], title: str, *, percent: bool = False, ze
         for line, (name, points) in enumerate(drawn)
         for x, y in points
     ]
-    rounds = sorted({value["x"] for value in values})
+    rounds = sorted({x for _, points in drawn for x, _ in points})
     few = len(rounds) <= 12
     names = [name for name, _ in drawn]
     columns = min(4, max(1, 60 // (5 + max(map(len, names), default=0))))

@@ -59,8 +59,8 @@ def _chart_library() -> str:
     def bundle(folder: Path) -> None:
         import vl_convert
 
-        script = vl_convert.javascript_bundle().replace("</script", r"<\/script")
-        (folder / "vega.js").write_text(script, "utf-8")
+        script = vl_convert.javascript_bundle()  # type: ignore[call-arg]  # its stub lacks the default
+        (folder / "vega.js").write_text(script.replace("</script", r"<\/script"), "utf-8")
 
     key = f"vega-{metadata.version('vl-convert-python')}"
     return (cached("data", key, bundle) / "vega.js").read_text("utf-8")

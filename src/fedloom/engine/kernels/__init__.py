@@ -1,1 +1,1 @@
-"""Vector kernels for matrix products and convolutions, specialised per shape."""
+"""Vector loops, written in Python and compiled by LLVM for the shapes at hand. They know nothing of torch."""

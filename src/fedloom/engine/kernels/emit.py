@@ -6,7 +6,8 @@ Shapes and strides are Python ints, so all code is specialised to them.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from ctypes import c_float
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,6 +24,11 @@ class Target:
 
     lanes: int  # float32 values in a register
     registers: int
+
+    @property
+    def accumulators(self) -> int:
+        """The registers that may hold sums; the rest are for operands."""
+        return self.registers * 3 // 4
 
 
 def size_of(kind: ir.Type) -> int:
@@ -44,7 +50,8 @@ def _comparison(symbol: str) -> Callable[["Value", "Operand"], "Value"]:
         a, b = self.k.alike(self, other)
         builder = self.k.builder
         on_floats = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
-        return Value(self.k, (on_floats if a.kind == F32 else builder.icmp_signed)(symbol, a.ir, b.ir))
+        on_ints = builder.icmp_unsigned if a.kind in (BOOL, I8) else builder.icmp_signed
+        return Value(self.k, (on_floats if a.kind == F32 else on_ints)(symbol, a.ir, b.ir))
 
     return apply
 
@@ -67,6 +74,9 @@ class Value:
     __lshift__, __rshift__ = _operator(None, "shl"), _operator(None, "lshr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     eq, ne = _comparison("=="), _comparison("!=")
+
+    def __neg__(self) -> "Value":
+        return self * -1
 
 
 Operand = Value | float
@@ -91,7 +101,7 @@ class Variable:
 
 @dataclass(frozen=True)
 class Array:
-    """Strided memory. Strides count elements; a vector covers `lanes` neighbours in memory."""
+    """Strided memory. Strides count elements. A vector runs along the last axis, whatever its stride."""
 
     k: "Kernel"
     pointer: ir.Value
@@ -99,22 +109,53 @@ class Array:
     strides: tuple[int, ...]
     kind: ir.Type = F32
 
-    def address(self, index: Sequence[Index]) -> ir.Value:
-        offset = sum(i * stride for i, stride in zip(index, self.strides, strict=True) if stride)
-        return self.k.builder.gep(self.pointer, [self.k.value(offset).ir], True, source_etype=self.kind)
+    def at(self, *index: Index) -> "Array":
+        """The same array, starting at `index` in its first axes."""
+        terms = [
+            i if stride == 1 else i * stride for i, stride in zip(index, self.strides, strict=False) if stride
+        ]
+        moving = [term for term in terms if isinstance(term, Value)]
+        fixed = sum(term for term in terms if isinstance(term, int))
+        return self.shifted(sum(moving[1:], moving[0]) if moving else 0).shifted(fixed)
 
-    def load(self, *index: Index, lanes: int = 1) -> Value:
-        loaded = self.k.builder.load(
-            self.address(index), typ=typed(self.kind, lanes), align=size_of(self.kind)
-        )
-        return Value(self.k, loaded)
+    def shifted(self, elements: Index) -> "Array":
+        if isinstance(elements, int) and not elements:
+            return self
+        offset = [self.k.value(elements).ir]
+        return replace(self, pointer=self.k.builder.gep(self.pointer, offset, True, source_etype=self.kind))
+
+    def load(self, *index: Index, lanes: int = 1, width: int | None = None) -> Value:
+        """`lanes` elements; with `width`, followed by zeros up to that many."""
+        k, start = self.k, self.at(*index)
+        step = self.strides[-1] if lanes > 1 else 1
+        if step == 0:
+            value = k.value(start.load(), lanes=lanes)
+        elif step != 1:
+            vector = typed(self.kind, lanes)(ir.Undefined)
+            for lane in range(lanes):
+                vector = k.builder.insert_element(vector, start.shifted(lane * step).load().ir, I32(lane))
+            value = Value(k, vector)
+        elif lanes & (lanes - 1) and self.kind == F32:  # one masked load, where LLVM would join several
+            whole = 1 << lanes.bit_length()
+            mask = ir.VectorType(BOOL, whole)([lane < lanes for lane in range(whole)])
+            zeros = k.value(0.0, lanes=whole).ir
+            masked = k.call(
+                f"llvm.masked.load.v{whole}f32.p0", zeros.type, start.pointer, I32(4), mask, zeros
+            )
+            return k.resize(Value(k, masked), width or lanes)
+        else:
+            value = Value(
+                k, k.builder.load(start.pointer, typ=typed(self.kind, lanes), align=size_of(self.kind))
+            )
+        return k.resize(value, width or lanes)
 
     def store(self, value: Value, *index: Index) -> None:
-        self.k.builder.store(value.ir, self.address(index), align=size_of(self.kind))
-
-    def permute(self, *order: int) -> "Array":
-        shape, strides = (tuple(each[axis] for axis in order) for each in (self.shape, self.strides))
-        return replace(self, shape=shape, strides=strides)
+        start, builder = self.at(*index), self.k.builder
+        if value.lanes == 1 or self.strides[-1] == 1:
+            builder.store(value.ir, start.pointer, align=size_of(self.kind))
+        else:
+            for lane in range(value.lanes):
+                start.shifted(lane * self.strides[-1]).store(self.k.shuffle(value, [lane]))
 
 
 def typed(kind: ir.Type, lanes: int) -> ir.Type:
@@ -152,12 +193,11 @@ class Kernel:
         """`operand` as a run-time value of `lanes` lanes. A Python int is an index unless `kind` says."""
         if not isinstance(operand, Value):
             kind = kind or (F32 if isinstance(operand, float) else I64)
-            number = kind(float(operand) if kind == F32 else int(operand))
+            number = kind(c_float(operand).value if kind == F32 else int(operand))
             return Value(self, number if lanes == 1 else typed(kind, lanes)([number] * lanes))
-        if operand.lanes == lanes or lanes == 1:
+        if operand.lanes >= lanes:
             return operand
-        first = self.builder.insert_element(typed(operand.kind, lanes)(ir.Undefined), operand.ir, I32(0))
-        return self.shuffle(Value(self, first), [0] * lanes)
+        return self.shuffle(operand, [0] * lanes)
 
     def alike(self, *operands: Operand) -> list[Value]:
         values = [operand for operand in operands if isinstance(operand, Value)]
@@ -166,11 +206,45 @@ class Kernel:
 
     def shuffle(self, a: Value, picks: Sequence[int], b: Value | None = None) -> Value:
         """The lanes `picks` of `a` followed by `b`."""
-        mask = ir.VectorType(I32, len(picks))(list(picks))
-        return Value(self, self.builder.shuffle_vector(a.ir, (b or a).ir, mask))
+        first, second = (
+            each.ir
+            if each.lanes > 1
+            else self.builder.insert_element(ir.VectorType(a.kind, 1)(None), each.ir, I32(0))
+            for each in (a, b or a)
+        )
+        picked = self.builder.shuffle_vector(first, second, ir.VectorType(I32, len(picks))(list(picks)))
+        return Value(self, picked if len(picks) > 1 else self.builder.extract_element(picked, I32(0)))
+
+    def resize(self, value: Value, lanes: int, fill: float = 0) -> Value:
+        """The first `lanes` lanes, or all of them followed by `fill`."""
+        if lanes == value.lanes:
+            return value
+        filler = self.value(fill, value.kind, value.lanes)
+        return self.shuffle(value, [min(lane, value.lanes) for lane in range(lanes)], filler)
+
+    def cast(self, value: Value, kind: ir.Type) -> Value:
+        """Convert as PyTorch does. Bytes have no sign."""
+        if value.kind == kind:
+            return value
+        if kind == BOOL:
+            return value.ne(0)
+        unsigned = value.kind in (BOOL, I8)
+        if kind == F32:
+            convert = self.builder.uitofp if unsigned else self.builder.sitofp
+        elif value.kind == F32:
+            convert = self.builder.fptosi
+        elif kind.width < value.kind.width:
+            convert = self.builder.trunc
+        else:
+            convert = self.builder.zext if unsigned else self.builder.sext
+        return Value(self, convert(value.ir, typed(kind, value.lanes)))
+
+    def reinterpret(self, value: Value, kind: ir.Type) -> Value:
+        return Value(self, self.builder.bitcast(value.ir, typed(kind, value.lanes)))
 
     def select(self, condition: Value, a: Operand, b: Operand) -> Value:
-        first, second = (self.value(each, lanes=condition.lanes) for each in self.alike(a, b))
+        values = self.alike(a, b)
+        first, second = (self.value(each, lanes=condition.lanes) for each in values)
         return Value(self, self.builder.select(condition.ir, first.ir, second.ir))
 
     def intrinsic(self, name: str, *operands: Operand) -> Value:
@@ -206,6 +280,11 @@ class Kernel:
         self.builder.branch(test)
         self.builder.position_at_end(after)
 
+    @contextmanager
+    def loops(self, shape: Sequence[int]) -> Iterator[list[Index]]:
+        with ExitStack() as stack:
+            yield [0 if extent == 1 else stack.enter_context(self.loop(extent)) for extent in shape]
+
     def tiles(self, extent: int, size: int) -> Iterator[tuple[Index, int]]:
         """Cover `range(extent)`: yields (start, size) inside a loop over whole tiles, then for the rest."""
         whole = extent // size * size
@@ -216,8 +295,3 @@ class Kernel:
                 yield start, size
         if whole < extent:
             yield whole, extent - whole
-
-    @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        with self.builder.if_then(condition.ir):
-            yield

@@ -45,9 +45,11 @@ def _machine() -> llvm.TargetMachine:
     return target.create_target_machine(cpu=cpu, features=features, opt=3, jit=True)
 
 
-def _compile(source: str, folder: Path) -> None:
+def _compile(write: Callable[[ir.Module], int], folder: Path) -> None:
+    source = ir.Module()
+    (folder / "scratch").write_text(str(write(source)))
     machine = _machine()
-    module = llvm.parse_assembly(source)
+    module = llvm.parse_assembly(str(source))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=2)
@@ -57,13 +59,24 @@ def _compile(source: str, folder: Path) -> None:
     (folder / "code.o").write_bytes(machine.emit_object(module))
 
 
-class Library:
-    """The compiled functions of a module. They stay valid while this object lives."""
+@functools.cache
+def _emitters() -> bytes:
+    """A digest of the code that writes kernels."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).digest()
 
-    def __init__(self, module: ir.Module) -> None:
-        source = str(module)
-        key = hashlib.sha256(repr((source, host(), llvmlite.__version__)).encode()).hexdigest()[:32]
-        code = cached("kernels", key, functools.partial(_compile, source)) / "code.o"
+
+class Library:
+    """Compiled functions. They stay valid while this object lives."""
+
+    def __init__(self, description: str, write: Callable[[ir.Module], int]) -> None:
+        """`write` fills a module and returns the bytes of scratch that it needs.
+
+        It is called only if the cache has no entry for `description`, which must tell all that it depends on.
+        """
+        key = hashlib.sha256(repr((description, _emitters(), host(), llvmlite.__version__)).encode())
+        folder = cached("kernels", key.hexdigest()[:32], functools.partial(_compile, write))
+        code, self.scratch_bytes = folder / "code.o", int((folder / "scratch").read_text())
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code.read_bytes()))
         self._engine.finalize_object()

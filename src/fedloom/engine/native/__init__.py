@@ -1,1 +1,7 @@
-"""Compiles a recorded step to machine code for this CPU."""
+"""Compile a recorded step to machine code.
+
+rewrite     ATen graph -> a simpler ATen graph
+lower       graph -> operations on views; `pointwise`, `products` and `convolutions` hold the rules
+schedule    fuse operations, update in place, and lay out memory
+program     emit, compile and run
+"""

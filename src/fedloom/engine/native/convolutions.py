@@ -1,0 +1,246 @@
+"""Rules for two-dimensional convolutions and max-pooling. Images and filters are stored channels last."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fedloom.engine.kernels import winners
+from fedloom.engine.kernels.emit import Array, Index, Kernel, Value
+from fedloom.engine.kernels.product import MAX_WINDOW, Axes, product
+from fedloom.engine.native.builder import Builder, inside, rule
+from fedloom.engine.native.operations import Assemble, Map
+from fedloom.engine.native.products import multiply
+from fedloom.engine.native.rewrite import Pair, pair, pool, unpool
+from fedloom.engine.native.values import (
+    Expression,
+    Formula,
+    Unsupported,
+    View,
+    fresh,
+    leader,
+    merged,
+    number,
+    rearrange,
+    regroup,
+)
+
+aten = torch.ops.aten
+LAST = (0, 2, 3, 1)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    taps: Sequence[int]
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+
+    @classmethod
+    def of(
+        cls, weight: Expression, stride: Any, padding: Any, dilation: Any, transposed: bool, groups: int
+    ) -> "Geometry":
+        if len(weight.shape) != 4 or transposed or groups != 1 or weight.dtype != torch.float32:
+            raise Unsupported
+        return cls(weight.shape[2:], pair(stride), pair(padding), pair(dilation))
+
+    @property
+    def margins(self) -> list[Pair]:
+        return [(0, 0), (0, 0), *((side, side) for side in self.padding)]
+
+    def patches(self, padded: View, window: Pair | None = None) -> View:
+        """[image, row, column, (window row, window column,) tap row, tap column, channel]."""
+        (images, channels, *sides), (image, channel, *steps) = padded.shape, padded.strides
+        cells, within, taps = [], [], []
+        for side, step, count, stride, gap, size in zip(
+            sides, steps, self.taps, self.stride, self.dilation, window or (1, 1), strict=True
+        ):
+            cells.append((((side - gap * (count - 1) - 1) // stride + 1) // size, step * stride * size))
+            within.append((size, step * stride))
+            taps.append((count, step * gap))
+        axes = [(images, image), *cells, *(within if window else ()), *taps, (channels, channel)]
+        return replace(padded, shape=tuple(n for n, _ in axes), strides=tuple(step for _, step in axes))
+
+
+@dataclass(frozen=True)
+class Convolved:
+    """A convolution that waits for the pooling which alone reads it."""
+
+    padded: View
+    weight: View
+    bias: Expression | None
+    geometry: Geometry
+
+    def compute(self, b: Builder, window: Pair | None) -> tuple[Expression, View]:
+        patches = self.geometry.patches(self.padded, window)
+        sums, places = (
+            _permute(each, 0, 3, 1, 2)
+            for each in multiply(b, patches, _permute(self.weight, 2, 3, 1, 0), 3, 2 * bool(window))
+        )
+        if self.bias is None:
+            return sums, places
+        bias = b.operand(rearrange(self.bias, lambda tensor: tensor[:, None, None]), sums.shape, sums.dtype)
+        return Formula(operator.add, (sums, bias), sums.dtype), places
+
+
+@dataclass(frozen=True)
+class Unpooled:
+    """The gradient before a pooling, still as the gradient after it and the winners' places."""
+
+    grad: View
+    places: View
+    window: Pair
+    shape: Sequence[int]
+
+    def compute(self, b: Builder) -> View:
+        out = fresh(self.shape, self.grad.dtype, leader(self.places).order)
+        ragged = any(side % size for side, size in zip(self.shape[2:], self.window, strict=True))
+        pieces: list[Any] = [(out, number(0, out.shape, out.dtype))] * ragged
+        for place, spot in enumerate(_spots(out, self.window)):
+            pieces.append(
+                (spot, Formula(functools.partial(_won, place), (self.grad, self.places), out.dtype))
+            )
+        b.add(Assemble(pieces, name="unpool"))
+        return out
+
+
+def _won(place: int, grad: Value, winner: Value) -> Value:
+    return grad.k.select(winner.eq(place), grad, 0)
+
+
+def _permute(value: Any, *axes: int) -> Any:
+    return rearrange(value, lambda tensor: tensor.permute(axes))
+
+
+def _spots(images: Any, window: Pair) -> list[Any]:
+    """For each place in a window, that place of all windows."""
+
+    def spot(place: tuple[int, ...], tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.unfold(2, window[0], window[0]).unfold(3, window[1], window[1])[..., place[0], place[1]]
+
+    return [
+        rearrange(images, functools.partial(spot, place)) for place in itertools.product(*map(range, window))
+    ]
+
+
+def _feeds_only(node: Node, target: Any) -> bool:
+    return len(node.users) == 1 and next(iter(node.users)).target == target
+
+
+@rule(aten.convolution.default)
+def _convolution(b: Builder, node: Node, x: Expression, weight: Expression, bias: Any, *options: Any) -> Any:
+    stride, padding, dilation, transposed, _, groups = options
+    geometry = Geometry.of(weight, stride, padding, dilation, transposed, groups)
+    convolved = Convolved(b.padded(x, geometry.margins, LAST), b.stored(weight, LAST), bias, geometry)
+    if _feeds_only(node, pool) and math.prod(next(iter(node.users)).args[1]) <= MAX_WINDOW:  # type: ignore[arg-type]
+        return convolved
+    return convolved.compute(b, None)[0]
+
+
+@rule(pool)
+def _pool(b: Builder, node: Node, x: Any, window: Pair) -> tuple[Expression, View]:
+    if isinstance(x, Convolved):
+        return x.compute(b, window)
+    spots = tuple(_spots(x, window))
+    best, places = (fresh(spots[0].shape, dtype, leader(x).order) for dtype in (x.dtype, torch.uint8))
+    picks = [Formula(functools.partial(_picked, i), spots, out.dtype) for i, out in enumerate((best, places))]
+    b.add(Map([(best, picks[0]), (places, picks[1])]))
+    return best, places
+
+
+def _picked(which: int, *window: Value) -> Value:
+    return winners.pick(window[0].k, list(window))[which]
+
+
+@rule(unpool)
+def _unpool(
+    b: Builder, node: Node, grad: Expression, places: View, window: Pair, shape: Sequence[int]
+) -> Any:
+    unpooled = Unpooled(b.stored(grad, places.order), places, window, shape)
+    if _feeds_only(node, aten.convolution_backward.default):
+        user: Any = next(iter(node.users))
+        if user.args[0] is node and not user.args[7] and user.args[9] == 1:
+            return unpooled
+    return unpooled.compute(b)
+
+
+@rule(aten.convolution_backward.default)
+def _backward(
+    b: Builder, node: Node, grad: Any, x: Expression, weight: Expression, _: Any, *options: Any
+) -> list[Any]:
+    stride, padding, dilation, transposed, _, groups, (for_x, for_weight, for_bias) = options
+    geometry = Geometry.of(weight, stride, padding, dilation, transposed, groups)
+    padded, weight = b.padded(x, geometry.margins, LAST), b.stored(weight, LAST)
+    grad_padded = fresh(padded.shape, padded.dtype, LAST) if for_x else None
+    if isinstance(grad, Unpooled):
+        grad_weight = _sparse(b, grad, geometry, padded, weight, grad_padded, for_weight)
+        grad = grad.grad
+    else:
+        grad = b.stored(grad, LAST)
+        if grad_padded:
+            _spread(b, grad, weight, geometry, grad_padded)
+        if grad_weight := for_weight or None:
+            grad_weight = _permute(
+                multiply(b, _permute(grad, 1, 0, 2, 3), geometry.patches(padded), 3)[0], 0, 3, 1, 2
+            )
+    grad_bias = b.reduce("sum", grad, (0, 2, 3)).apply(torch.flatten) if for_bias else None
+    return [grad_padded and inside(grad_padded, geometry.margins), grad_weight, grad_bias]
+
+
+def _zeroed(*outs: View | None) -> list[Any]:
+    return [(out, number(0, out.shape, out.dtype)) for out in outs if out]
+
+
+def _sparse(
+    b: Builder,
+    grad: Unpooled,
+    geometry: Geometry,
+    padded: View,
+    weight: View,
+    grad_padded: View | None,
+    for_weight: bool,
+) -> Any:
+    grad_weight = fresh(weight.shape, weight.dtype, LAST) if for_weight else None
+    patches, filters = geometry.patches(padded, grad.window), _permute(weight, *LAST)
+    taps = merged(filters.shape[1:], [patches.strides[5:], filters.strides[1:]], range(3))
+    if not taps[-1] or patches.strides[5 + taps[-1][-1]] != 1:
+        taps.append([])
+
+    def runs(view: View | None, kept: int) -> View | None:
+        return view and regroup(
+            view, [*([axis] for axis in range(kept)), *([kept + axis for axis in run] for run in taps)]
+        )
+
+    arguments = [
+        runs(patches, 5),
+        runs(filters, 1),
+        _permute(grad.grad, 1, 0, 2, 3),
+        _permute(grad.places, 1, 0, 2, 3),
+    ]
+    arguments.append(runs(grad_weight and _permute(grad_weight, *LAST), 1))
+    arguments.append(runs(grad_padded and geometry.patches(grad_padded, grad.window), 5))
+    b.add(Assemble(_zeroed(grad_weight, grad_padded), winners.gradients, arguments, "winners"))
+    return grad_weight
+
+
+def _spread(b: Builder, grad: View, weight: View, geometry: Geometry, grad_padded: View) -> None:
+    """The gradient of each patch is a product, which is added to the image where the patch lay."""
+    patches, left, right = geometry.patches(grad_padded), _permute(grad, *LAST), _permute(weight, *LAST)
+    taps = merged(right.shape[1:], [patches.strides[3:], right.strides[1:]], range(3))
+    right = regroup(right, [[0], *([1 + axis for axis in run] for run in taps)])
+    patches = regroup(patches, [[0], [1], [2], *([3 + axis for axis in run] for run in taps)])
+    b.add(Assemble(_zeroed(grad_padded), _add_product, [left, right, patches], "spread"))
+
+
+def _add_product(k: Kernel, left: Array, right: Array, out: Array) -> None:
+    def finish(sums: list[Value], index: list[Index]) -> None:
+        place = out.at(*index)
+        place.store(place.load(lanes=sums[0].lanes) + sums[0])
+
+    product(k, left, right, Axes(cells=3, depth=1), finish)

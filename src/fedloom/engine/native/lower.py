@@ -1,0 +1,112 @@
+"""Walk the graph and apply a rule to each node. PyTorch runs the operators that have none."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from fedloom.engine.native import convolutions, pointwise, products  # noqa: F401  (they add the rules)
+from fedloom.engine.native.builder import RULES, Builder
+from fedloom.engine.native.operations import Fallback
+from fedloom.engine.native.values import KINDS, Expression, Formula, Unsupported, View, fresh, like
+
+aten = torch.ops.aten
+# These take any layout. All others get the one that was recorded, on which a random mask, say, depends.
+_ANY_LAYOUT = (
+    aten.convolution,
+    aten.convolution_backward,
+    aten.max_pool2d_with_indices,
+    aten.max_pool2d_with_indices_backward,
+    aten.bmm,
+)
+
+
+def lower(b: Builder, module: GraphModule, inputs: Sequence[View]) -> list[Expression]:
+    """Add the graph's operations to `b`, and return its outputs."""
+    given = iter(inputs)
+    values: dict[Node, Any] = {}
+    for node in module.graph.nodes:
+        if node.op == "placeholder":
+            value = next(given)
+        elif node.op == "get_attr":
+            value = b.constant(getattr(module, node.target))
+        elif node.op == "output":
+            return [values[each] for each in node.args[0]]
+        else:
+            value = _call(b, node, values)
+        values[node] = b.stored(value) if isinstance(value, Formula) and len(node.users) > 1 else value
+    raise AssertionError("a graph ends with its output")
+
+
+def _tensors(node: Node) -> list[Any]:
+    recorded = node.meta.get("val")
+    return list(recorded) if isinstance(recorded, list | tuple) else [recorded]
+
+
+def _call(b: Builder, node: Any, values: dict[Node, Any]) -> Any:
+    target = node.target
+    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+    if target is operator.getitem:
+        return args[0][args[1]]
+    if target in (aten.as_strided.default, aten.as_strided_scatter.default, aten.view.dtype):
+        raise Unsupported(f"it uses {target}, which depends on the layout in memory")
+    if getattr(target, "is_view", False) or target == aten._unsafe_view.default:
+        return _view(b, node, args[0], lambda tensor: target(tensor, *args[1:], **kwargs))
+    tensors = [
+        each
+        for source in (node, *node.all_input_nodes)
+        for each in _tensors(source)
+        if isinstance(each, Tensor)
+    ]
+    rule = RULES.get(target) or RULES.get(getattr(target, "overloadpacket", None))
+    if rule and all(each.dtype in KINDS and each.numel() for each in tensors):
+        try:
+            return rule(b, node, *args, **kwargs)
+        except Unsupported:
+            pass
+    return _fall_back(b, node, values)
+
+
+def _view(b: Builder, node: Node, value: Expression, function: Any) -> Any:
+    if not isinstance(node.meta["val"], list | tuple):
+        return b.viewed(value, function)
+    whole = b.settled(value)
+    return [whole.apply(lambda tensor, i=i: function(tensor)[i]) for i in range(len(node.meta["val"]))]  # type: ignore[misc]
+
+
+def _fall_back(b: Builder, node: Any, values: dict[Node, Any]) -> Any:
+    target, recorded = node.target, node.meta.get("val")
+    random = torch.Tag.nondeterministic_seeded in target.tags
+    if not node.all_input_nodes and not random and isinstance(recorded, Tensor):
+        return b.constant(target(*node.args, **node.kwargs))
+    if target == aten.bernoulli.p:  # dropout: draw straight into the mask
+        mask = like(node.args[0].meta["val"])
+        b.add(
+            Fallback(Tensor.bernoulli_, [mask, *node.args[1:]], node.kwargs, [mask], "bernoulli", random=True)
+        )
+        return mask
+    if not all(each is None or isinstance(each, Tensor) for each in _tensors(node)):
+        raise Unsupported(f"{target} returns a Python value")
+    free = target.overloadpacket in _ANY_LAYOUT
+
+    def layout(tensor: Tensor) -> View:
+        return (
+            fresh(tensor.shape, tensor.dtype, convolutions.LAST)
+            if free and tensor.ndim == 4
+            else like(tensor)
+        )
+
+    def argument(source: Node) -> View:
+        value = values[source]
+        if value.dtype not in KINDS and isinstance(value, View):
+            return value
+        return b.stored(value, layout(source.meta["val"]).order)
+
+    args, kwargs = map_arg((node.args, node.kwargs), argument)
+    results = [None if each is None else layout(each) for each in _tensors(node)]
+    b.add(Fallback(target, args, kwargs, results, target.overloadpacket.__name__, random))
+    return results if isinstance(recorded, list | tuple) else results[0]

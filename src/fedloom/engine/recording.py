@@ -1,0 +1,105 @@
+"""Record a step as a graph of ATen operators, if replaying that graph would do what the step does."""
+
+import dataclasses
+import functools
+import random
+import types
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from fedloom.core.hooks import Hooks
+from fedloom.core.network import Part
+from fedloom.core.runner import Step
+from fedloom.core.steps import Decoder
+from fedloom.core.streams import restoring
+from fedloom.core.trees import Outline, Record, flatten, signature, unflatten
+
+
+class Unrecordable(Exception):
+    """Says why, in words that go into the run's summary."""
+
+
+class Recording(NamedTuple):
+    module: GraphModule  # from (carry..., batch...) to (carry..., results...), changing nothing in place
+    results: Outline
+
+
+def identity(step: Any) -> Hashable:
+    """What two steps share if one recording serves both. A value that a function has captured may differ
+    from call to call, and a recording would freeze it."""
+    if isinstance(step, Hooks | Part | Decoder | str | bool | None):
+        return step
+    if isinstance(step, tuple):
+        return tuple(map(identity, step))
+    if isinstance(step, types.MethodType):
+        return step.__func__, identity(step.__self__)
+    if isinstance(step, types.FunctionType):
+        cells = tuple(cell.cell_contents for cell in step.__closure__ or ())
+        return step.__code__, identity(
+            (*cells, *(step.__defaults__ or ()), *(step.__kwdefaults__ or {}).values())
+        )
+    if dataclasses.is_dataclass(step):
+        return type(step), identity(tuple(vars(step).values()))
+    raise Unrecordable(f"a hook captures a {type(step).__name__}, which should come through work or batch")
+
+
+def record(
+    step: Step, carry: Record, batch: Record, decompositions: Mapping[Any, Callable[..., Any]]
+) -> Recording:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    tensors, outline = flatten((carry, batch))
+    outlines: list[Outline] = []
+
+    def flat(*inputs: Tensor) -> list[Tensor]:
+        after, result = step(*unflatten(inputs, outline))
+        if signature(after) != signature(carry):
+            raise Unrecordable("the step changes the fields or shapes of its work")
+        outlines.append(flatten(result)[1])
+        return flatten((after, result))[0]
+
+    def trace(function: Callable[..., list[Tensor]]) -> GraphModule:
+        # Fake tensors have no values, so a step that branches on data fails here instead of being frozen.
+        tracer = make_fx(function, decompositions, "fake", _allow_non_fake_inputs=True)
+        return tracer(*(torch.empty(each.shape, dtype=each.dtype, device=each.device) for each in tensors))
+
+    try:
+        with restoring(tensors[0].device):
+            before = _draws()
+            first, second = trace(flat), trace(flat)
+            if _draws() != before:
+                raise Unrecordable("the step draws from Python's or NumPy's generator")
+            if first.code != second.code or not _same_constants(first, second) or outlines[0] != outlines[1]:
+                raise Unrecordable("two recordings of the step differ")
+            module = trace(torch.func.functionalize(first)) if _mutates(first) else first
+    except Unrecordable:
+        raise
+    except Exception as error:
+        raise Unrecordable(f"the step cannot be recorded ({type(error).__name__})") from error
+    if _mutates(module):
+        raise Unrecordable("the step changes its inputs or constants in place")
+    return Recording(module, outlines[0])
+
+
+def _draws() -> Any:
+    _, keys, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), rest
+
+
+def _mutates(module: GraphModule) -> bool:
+    return any(
+        hasattr(node.target, "_schema") and node.target._schema.is_mutable for node in module.graph.nodes
+    )
+
+
+def _same_constants(first: GraphModule, second: GraphModule) -> bool:
+    same = functools.partial(torch.allclose, rtol=0, atol=0, equal_nan=True)
+    pairs = (
+        (getattr(first, n.target), getattr(second, n.target)) for n in first.graph.nodes if n.op == "get_attr"
+    )
+    return all(a is b or (a.shape == b.shape and same(a, b)) for a, b in pairs)
