@@ -1,6 +1,7 @@
 """The fast path on a CPU: each recorded step becomes machine code."""
 
 from fedloom.core.runner import Step
+from fedloom.core.streams import restoring
 from fedloom.core.trees import Outline, Record, flatten
 from fedloom.engine.native.program import Program
 from fedloom.engine.native.rewrite import DECOMPOSITIONS
@@ -18,7 +19,12 @@ class Compiled(Replaying):
 
     def prepare(self, step: Step, carry: Record, batch: Record) -> tuple[Scan, Outline]:
         module, results = record(step, carry, batch, DECOMPOSITIONS)
+        tensors = flatten(carry)[0]
         try:
-            return Program(module, len(flatten(carry)[0])), results
-        except Unsupported as reason:
-            raise Unrecordable(f"the step cannot be compiled: {reason}") from reason
+            program = Program(module, len(tensors))
+            with restoring():  # a trial step, so that a program that cannot run is never chosen
+                program(tensors, [tensor[None] for tensor in flatten(batch)[0]])
+        except Exception as error:
+            reason = error if isinstance(error, Unsupported) else repr(error)
+            raise Unrecordable(f"the step cannot be compiled: {reason!s:.200}") from error
+        return program, results

@@ -208,10 +208,10 @@ def _cat(b: Builder, node: Node, parts: list[Expression], dim: int = 0) -> View:
 
 @rule(aten.constant_pad_nd)
 def _pad(b: Builder, node: Node, x: Expression, pad: list[int], value: float = 0) -> View:
-    if min(pad, default=0) < 0:
-        raise Unsupported
-    margins = [*zip(pad[::2], pad[1::2], strict=True), *[(0, 0)] * (len(x.shape) - len(pad) // 2)]
-    return b.padded(x, margins[::-1], leader(x).order, value)
+    margins = [*zip(pad[::2], pad[1::2], strict=True), *[(0, 0)] * (len(x.shape) - len(pad) // 2)][::-1]
+    cuts = tuple(slice(max(-a, 0), n - max(-z, 0)) for n, (a, z) in zip(x.shape, margins, strict=True))
+    cropped = b.viewed(x, lambda tensor: tensor[cuts])
+    return b.padded(cropped, [(max(a, 0), max(z, 0)) for a, z in margins], leader(x).order, value)
 
 
 @rule(aten.slice_backward, aten.select_backward)

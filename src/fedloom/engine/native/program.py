@@ -18,7 +18,7 @@ from fedloom.engine.native.convolutions import LAST
 from fedloom.engine.native.lower import lower
 from fedloom.engine.native.operations import Fallback, Map, Operation, map_views
 from fedloom.engine.native.rewrite import simplify
-from fedloom.engine.native.values import View, fresh
+from fedloom.engine.native.values import Unsupported, View, fresh
 
 
 class Program:
@@ -131,7 +131,9 @@ class Program:
             for out, result in zip(
                 outs, results if isinstance(results, list | tuple) else [results], strict=True
             ):
-                if out is not None and out.numel():
+                if out is not None and (result is None or result.shape != out.shape):
+                    raise Unsupported(f"{operation.name} gives other shapes than were recorded")
+                if out is not None:
                     out.copy_(result)
 
         return call
@@ -191,6 +193,11 @@ class _Exchange(Operation):
 def _pieces(operations: list[Operation]) -> list[list[Operation] | Fallback]:
     """Runs of operations that are compiled together, between those that PyTorch does."""
     pieces: list[list[Operation] | Fallback] = []
-    for by_pytorch, run in itertools.groupby(operations, lambda each: isinstance(each, Fallback)):
-        pieces += list(run) if by_pytorch else [list(run)]  # type: ignore[arg-type]
+    for operation in operations:
+        if isinstance(operation, Fallback):
+            pieces.append(operation)
+        elif pieces and isinstance(pieces[-1], list):
+            pieces[-1].append(operation)
+        else:
+            pieces.append([operation])
     return pieces

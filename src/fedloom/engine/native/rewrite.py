@@ -17,8 +17,9 @@ MAX_POOL = 64  # places in a window
 _FROM_PYTORCH = """
     _log_softmax _log_softmax_backward_data _softmax _softmax_backward_data softplus softplus_backward
     native_batch_norm native_batch_norm_backward _native_batch_norm_legit _native_batch_norm_legit_no_training
-    _native_batch_norm_legit_functional native_layer_norm native_layer_norm_backward native_group_norm_backward
-    leaky_relu leaky_relu_backward hardtanh_backward elu elu_backward silu silu_backward hardswish
+    _native_batch_norm_legit_functional native_layer_norm native_layer_norm_backward
+    native_group_norm_backward leaky_relu leaky_relu_backward hardtanh_backward
+    elu elu_backward silu silu_backward hardswish
     hardswish_backward hardsigmoid hardsigmoid_backward mse_loss mse_loss_backward xlogy addcmul addcdiv stack
 """
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
