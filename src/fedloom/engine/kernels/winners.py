@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from fedloom.engine.kernels.emit import I8, I32, I64, Array, Index, Kernel, Value
 
-BLOCK_BYTES = 40 << 10  # of input images in use at once, which should stay in the first-level cache
+BLOCK_BYTES = 24 << 10  # of input images in use at once, which should stay in the first-level cache
 
 
 def pick(k: Kernel, window: list[Value]) -> tuple[Value, Value]:
