@@ -3,24 +3,18 @@
 python benchmarks/step.py model=cnn algorithm=moon batch_size=10
 """
 
-import math
 import sys
-import time
 import timeit
 
 import torch
 
-from fedloom.experiment.federation import Federation, Log
 from fedloom.experiment.request import Request
+from fedloom.testing import Simulation
 
 
 def best(call, repeats=5):
     number = max(1, int(0.01 / timeit.timeit(call, number=1)))
     return min(timeit.repeat(call, number=number, repeat=repeats)) / number
-
-
-class States(dict):
-    put = dict.__setitem__
 
 
 def profile(program):
@@ -32,35 +26,27 @@ def profile(program):
     for operation, seconds in times:
         if seconds > 0.015 * total:
             shapes = " ".join("x".join(map(str, view.shape)) for view in operation.inputs()[:2])
-            speed = ""
-            if operation.name == "product":
-                flops = (
-                    2 * math.prod(operation.a.shape) * math.prod(operation.b.shape[operation.axes.depth :])
-                )
-                speed = f"{'dot' if operation.axes.dot else 'outer'}, {flops / seconds / 1e9:.0f} GFLOP/s"
-            print(f"{seconds * 1e6:9.1f} µs  {operation.name:10} {shapes}  {speed}")
+            print(f"{seconds * 1e6:9.1f} µs  {operation.name:10} {shapes}")
 
 
 def main():
     torch.set_num_threads(1)
     settings = {"clients": 2, "split": "iid"} | dict(pair.split("=") for pair in sys.argv[1:])
-    job = Request.of(settings).job()
-    site = job.blueprint.site(torch.device("cpu"), settings.get("engine", "auto"))
-    federation = Federation(job, lambda tasks: map(site, tasks), States())
-    state = federation.start(Log(0))
-    samples, scored = job.data.train.sizes, len(job.data.train.rows) + len(job.data.test.rows)
+    request = Request.of(settings)
+    run = request.run.model_dump(exclude_unset=True, exclude={"algorithm", "model", "data"})
+    simulation = Simulation(
+        request.algorithm, request.load(), request.models, engine=request.execution.engine, **run
+    )
+    data = simulation.job.data
+    steps, samples = sum(-(-data.sizes // request.run.batch_size)), len(data.train.rows) + len(data.test.rows)
     for round in range(1, 5):
-        started = time.perf_counter()
-        state = federation.train(state, Log(round))
-        trained = time.perf_counter()
-        federation.score(state, Log(round), False)
-        step = (trained - started) / sum(-(-samples // job.run.batch_size))
+        training, scoring = (timeit.timeit(call, number=1) for call in (simulation.advance, simulation.score))
         print(
-            f"round {round}: {step * 1e6:.1f} µs a step, "
-            f"{(time.perf_counter() - trained) / scored * 1e6:.2f} µs a scored sample"
+            f"round {round}: {training / steps * 1e6:.1f} µs a step, {scoring / samples * 1e6:.2f} µs a "
+            "scored sample"
         )
-    print(dict(federation.paths))
-    for prepared in getattr(site.runner, "prepared", {}).values():
+    print(dict(simulation.federation.paths))
+    for prepared in getattr(simulation.site.runner, "prepared", {}).values():
         if not isinstance(prepared, str):
             profile(prepared[0])
 

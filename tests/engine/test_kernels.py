@@ -80,6 +80,32 @@ def test_pooled_convolutions_with_ties(case):
     assert "winners" in [operation.name for operation in program.operations]
 
 
+@settings(max_examples=8)
+@given(pairs(2, 6), pairs(1, 4), st.integers(24, 40), st.integers(30, 70), st.booleans(), st.booleans())
+def test_convolutions_by_blocks_with_ties_and_nan(taps, cells, inputs, outputs, pooled, nan):
+    """Wide layers with stride 1 take Winograd's transform."""
+
+    def block(x, weight):
+        x = F.conv2d(x, weight, padding=(1, 0))
+        return F.max_pool2d(x, 2) if pooled else x
+
+    x = normal(9, inputs, 2 * cells[0] + taps[0] + 3, 2 * cells[1] + taps[1] + 5).round()
+    x[0, 0, 2, 3] = math.nan if nan else 0
+    function = block if nan else with_gradients(block)
+    program = agree(function, x, normal(outputs, inputs, *taps).round(), tolerance=0)
+    assert min(taps) < 3 or 4 in taps or "prepare" in [operation.name for operation in program.operations]
+
+
+def test_blocks_round_no_worse_than_pytorch_and_keep_a_flat_image_flat():
+    x, weight = normal(10, 32, 12, 12).relu(), normal(64, 32, 5, 5)
+    x[0] = x[0, :, :1, :1].clone()
+    (result,), program = compiled(F.conv2d, x, weight)
+    exact = F.conv2d(x.double(), weight.double())
+    assert "prepare" in [operation.name for operation in program.operations]
+    assert (result - exact)[1:].norm() <= 1.25 * (F.conv2d(x, weight) - exact)[1:].norm()
+    assert (result[0] == result[0, :, :1, :1]).all()
+
+
 @settings(max_examples=6)
 @given(blocks(pooled=True), st.integers(0, 10**6))
 def test_nan_passes_through_a_pooled_convolution(case, place):

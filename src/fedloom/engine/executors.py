@@ -36,19 +36,20 @@ class ThisProcess:
 
 
 def group(clients: Sequence[int], sizes: np.ndarray, parts: int, most: int) -> list[list[int]]:
-    """Pack clients into about `parts` tasks of `most` clients or fewer, the largest clients first.
+    """Pack clients into tasks of at most `most`, the largest first. Each task takes one of `parts` of the
+    samples that are left, so the last are small and the workers end together.
 
     Uploads are summed within a task, and a float sum depends on its order. So for training, `parts` must not
     depend on the number of workers.
     """
     own = sizes[np.asarray(clients, np.int64)]
-    enough = max(SMALLEST_TASK, int(own.sum()) // parts)
     groups: list[list[int]] = []
-    load = enough
+    left, load, enough = int(own.sum()), 0, 0
     for index in np.argsort(-own, kind="stable").tolist():
         if load >= enough or len(groups[-1]) == most:
             groups.append([])
-            load = 0
+            left -= load
+            load, enough = 0, max(SMALLEST_TASK, left // parts)
         groups[-1].append(clients[index])
         load += int(own[index])
     return groups

@@ -22,7 +22,7 @@ from fedloom.experiment.metrics import pool
 from fedloom.settings.errors import Diverged, Refused
 
 Row = dict[str, Any]
-TRAIN_TASKS = 32  # fixed, as the order of a sum must not depend on the number of workers
+TRAIN_PARTS = 16  # fixed, as the order of a sum must not depend on the number of workers
 TASK_BYTES = 64 << 20  # of the models that one task carries
 
 
@@ -198,7 +198,7 @@ class Federation:
             return Order(client, message, self.states.get(client))
 
         sizes = self._sizes if kind == "train" else self._all_sizes
-        groups = group(clients, sizes, TRAIN_TASKS if kind == "train" else 4 * self.workers, self._per_task)
+        groups = group(clients, sizes, TRAIN_PARTS if kind == "train" else 2 * self.workers, self._per_task)
         tasks = (Task(kind, ctx.round, [order(client) for client in each], finetune) for each in groups)
         total, finished = max(1, sum(sizes[each].sum() for each in groups)), 0
         for each, done in zip(groups, self.execute(tasks), strict=True):

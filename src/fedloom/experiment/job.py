@@ -72,6 +72,8 @@ class Job:
     ) -> None:
         facts = {"clients": data.clients, "horizon": run.horizon or max(run.rounds, 1)}
         self.run, self.algorithm, self.data = algorithm.resolve(run).model_copy(update=facts), algorithm, data
+        if self.run.optimizer == "adam" and self.run.momentum:
+            raise Refused("momentum is a setting of SGD, and Adam has its own. Leave momentum out.")
         if self.run.augment != "none" and len(data.shape) != 3:
             raise Refused(f"augment needs images, but samples have shape {data.shape}. Leave it out.")
         models = [self._model(source) for source in sources]

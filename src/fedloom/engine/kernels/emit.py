@@ -118,6 +118,10 @@ class Array:
         fixed = sum(term for term in terms if isinstance(term, int))
         return self.shifted(sum(moving[1:], moving[0]) if moving else 0).shifted(fixed)
 
+    def trailing(self, axes: int) -> "Array":
+        """Without the axes before the last few."""
+        return replace(self, shape=self.shape[-axes:], strides=self.strides[-axes:])
+
     def shifted(self, elements: Index) -> "Array":
         if isinstance(elements, int) and not elements:
             return self

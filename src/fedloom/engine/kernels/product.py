@@ -31,7 +31,7 @@ class Axes:
     dot: bool = False
 
 
-def product(k: Kernel, a: Array, b: Array, axes: Axes, finish: Finish) -> None:
+def product(k: Kernel, a: Array, b: Array, finish: Finish, axes: Axes) -> None:
     """`a` has the axes (cells, window, depth) and `b` has (depth, columns)."""
     cells, columns = a.shape[: axes.cells], b.shape[axes.depth :]
     window = list(itertools.product(*map(range, a.shape[axes.cells : axes.cells + axes.window])))
@@ -40,7 +40,7 @@ def product(k: Kernel, a: Array, b: Array, axes: Axes, finish: Finish) -> None:
     def row_tiles() -> Iterator[list[list[Index]]]:
         for start, count in k.tiles(math.prod(cells), height):
             run = count if len(cells) == 1 else math.gcd(height, cells[-1])  # these never cross a row's end
-            starts = (_unravel(start + first, cells) for first in range(0, count, run))
+            starts = (unravel(start + first, cells) for first in range(0, count, run))
             yield [[*index[:-1], index[-1] + step] for index in starts for step in range(run)]
 
     def column_tiles() -> Iterator[tuple[list[Index], int]]:
@@ -50,7 +50,9 @@ def product(k: Kernel, a: Array, b: Array, axes: Axes, finish: Finish) -> None:
 
     def tile(places: list[list[Index]], column: list[Index], count: int) -> None:
         starts = [a.at(*place) for place in places]
-        rows = [_from(start.at(*[0] * axes.cells, *spot), -axes.depth) for start in starts for spot in window]
+        rows = [
+            start.at(*[0] * axes.cells, *spot).trailing(axes.depth) for start in starts for spot in window
+        ]
         panel = b.at(*[0] * axes.depth, *column)
         sums = (_dot if axes.dot else _outer)(k, rows, panel, count)
         for number, place in enumerate(places):
@@ -143,15 +145,11 @@ def _fold(k: Kernel, vectors: list[Value]) -> list[Value]:
     return vectors
 
 
-def _from(array: Array, axis: int) -> Array:
-    return replace(array, shape=array.shape[axis:], strides=array.strides[axis:])
-
-
 def _offset(array: Array, index: Sequence[Index]) -> Index:
     return sum(i * stride for i, stride in zip(index, array.strides, strict=True))
 
 
-def _unravel(flat: Index, shape: Sequence[int]) -> list[Index]:
+def unravel(flat: Index, shape: Sequence[int]) -> list[Index]:
     index = []
     for extent in reversed(shape[1:]):
         index.append(flat % extent)

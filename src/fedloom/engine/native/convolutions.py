@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fedloom.engine.kernels import winners
+from fedloom.engine.kernels import winners, winograd
 from fedloom.engine.kernels.emit import Array, Index, Kernel, Value
-from fedloom.engine.kernels.product import MAX_WINDOW, Axes, product
+from fedloom.engine.kernels.product import MAX_WINDOW, Axes, Finish, product
 from fedloom.engine.native.builder import Builder, inside, rule
 from fedloom.engine.native.operations import Assemble, Map
-from fedloom.engine.native.products import multiply
+from fedloom.engine.native.products import add_product, multiply
 from fedloom.engine.native.rewrite import Pair, pair, pool, unpool
 from fedloom.engine.native.values import (
     Expression,
@@ -78,15 +78,51 @@ class Convolved:
     geometry: Geometry
 
     def compute(self, b: Builder, window: Pair | None) -> tuple[Expression, View]:
-        patches = self.geometry.patches(self.padded, window)
-        sums, places = (
-            _permute(each, 0, 3, 1, 2)
-            for each in multiply(b, patches, _permute(self.weight, 2, 3, 1, 0), 3, 2 * bool(window))
-        )
+        weight = _permute(self.weight, 2, 3, 1, 0)
+        if self._gains_by_blocks(b, window):
+            both = self._by_blocks(b, weight, bool(window))
+        else:
+            both = multiply(b, self.geometry.patches(self.padded, window), weight, 3, 2 * bool(window))
+        sums, places = (_permute(each, 0, 3, 1, 2) for each in both)
         if self.bias is None:
             return sums, places
         bias = b.operand(rearrange(self.bias, lambda tensor: tensor[:, None, None]), sums.shape, sums.dtype)
         return Formula(operator.add, (sums, bias), sums.dtype), places
+
+    def _gains_by_blocks(self, b: Builder, window: Pair | None) -> bool:
+        geometry, (outputs, inputs, *taps) = self.geometry, self.weight.shape
+        images, rows, columns = geometry.patches(self.padded).shape[:3]
+        fits = window == (2, 2) if window else rows % 2 == columns % 2 == 0
+        if not fits or geometry.stride != (1, 1) or geometry.dilation != (1, 1) or max(taps) > 7:
+            return False
+        # Cycles per block: the products, the two transforms, and its share of preparing the filters.
+        into, out = (math.ceil(channels / b.target.lanes) for channels in (inputs, outputs))
+        shared = 0 if self.weight.storage.steady else 8 * inputs * out / (images * rows * columns / 4)
+        return (
+            winograd.count(taps) * (0.6 * inputs * out + 3 * into + 3 * out + shared)
+            < 2 * math.prod(taps) * inputs * out
+        )
+
+    def _by_blocks(self, b: Builder, weight: View, pooled: bool) -> tuple[View, View]:
+        taps = self.geometry.taps
+        prepared = fresh((winograd.count(taps), *weight.shape[2:]), weight.dtype)
+        b.add(Assemble([], winograd.prepare, [b.stored(weight, range(4)), prepared], "prepare", [prepared]))
+        tiles = Geometry([side + 1 for side in taps], (2, 2), (0, 0), (1, 1)).patches(self.padded)
+        (images, rows, columns), outputs = tiles.shape[:3], weight.shape[3]
+        if pooled:
+            shape = (images, rows, columns, outputs)
+            return add_product(b, tiles, prepared, winograd.blocks, shape, shape)
+        space = (images, rows, 2, columns, 2, outputs)
+        return add_product(b, tiles, prepared, _whole_blocks, space, (images, 2 * rows, 2 * columns, outputs))
+
+
+def _whole_blocks(k: Kernel, tiles: Array, prepared: Array, finish: Finish) -> None:
+    def each(block: list[Value], index: list[Index]) -> None:
+        image, row, column, channel = index
+        for place, value in enumerate(block):
+            finish([value], [image, row, place // 2, column, place % 2, channel])
+
+    winograd.blocks(k, tiles, prepared, each)
 
 
 @dataclass(frozen=True)
@@ -243,4 +279,4 @@ def _add_product(k: Kernel, left: Array, right: Array, out: Array) -> None:
         place = out.at(*index)
         place.store(place.load(lanes=sums[0].lanes) + sums[0])
 
-    product(k, left, right, Axes(cells=3, depth=1), finish)
+    product(k, left, right, finish, Axes(cells=3, depth=1))

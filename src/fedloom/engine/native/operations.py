@@ -8,7 +8,7 @@ import torch
 
 from fedloom.engine.kernels import reduction, winners
 from fedloom.engine.kernels.emit import BOOL, I8, I64, Array, Index, Kernel, Value
-from fedloom.engine.kernels.product import Axes, product
+from fedloom.engine.kernels.product import Finish
 from fedloom.engine.native.values import (
     KINDS,
     Expression,
@@ -122,7 +122,7 @@ class Product(Map):
 
     a: View
     b: View
-    axes: Axes
+    kernel: Callable[[Kernel, Array, Array, Finish], None]
     result: Storage
     place: Storage
     name = "product"
@@ -139,7 +139,7 @@ class Product(Map):
             best, place = winners.pick(k, window)
             store_all(k, self.stores, index, best.lanes, {self.result: best, self.place: place})
 
-        product(k, array(k, self.a), array(k, self.b), self.axes, finish)
+        self.kernel(k, array(k, self.a), array(k, self.b), finish)
 
 
 @dataclass(eq=False)
@@ -184,6 +184,7 @@ class Assemble(Operation):
     kernel: Callable[..., None] | None = None
     arguments: Sequence[View | None] = field(default_factory=tuple)
     name: str = "assemble"
+    filled: Sequence[View] = ()  # arguments that the kernel writes whole
 
     def inputs(self) -> list[View]:
         own = self.writes()
@@ -191,7 +192,7 @@ class Assemble(Operation):
         return [*views(*(expression for _, expression in self.pieces)), *given]
 
     def outputs(self) -> list[View]:
-        return [view for view, _ in self.pieces]
+        return [*(view for view, _ in self.pieces), *self.filled]
 
     def emit(self, k: Kernel) -> None:
         for piece in self.pieces:

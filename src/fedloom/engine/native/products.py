@@ -1,14 +1,16 @@
 """Rules for matrix products, and the choice of form and layout for any product."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.fx import Node
 
-from fedloom.engine.kernels.product import Axes
+from fedloom.engine.kernels.product import Axes, product
 from fedloom.engine.native.builder import Builder, rule
 from fedloom.engine.native.operations import Product
 from fedloom.engine.native.pointwise import formula
@@ -76,8 +78,15 @@ def _multiply(
 ) -> tuple[View, View]:
     left, right, axes, _ = arrange(b, left, right, depth, window)
     space = (*left.shape[: axes.cells], *right.shape[axes.depth :])
+    return add_product(b, left, right, functools.partial(product, axes=axes), space, shape)
+
+
+def add_product(
+    b: Builder, left: View, right: View, kernel: Any, space: Sequence[int], shape: Sequence[int]
+) -> tuple[View, View]:
+    """The kernel indexes its results by `space`; they are returned in `shape`."""
     out, result, places, place = (fresh(space, dtype) for dtype in (torch.float32,) * 2 + (torch.uint8,) * 2)
-    b.add(Product([(out, result), (places, place)], left, right, axes, result.storage, place.storage))
+    b.add(Product([(out, result), (places, place)], left, right, kernel, result.storage, place.storage))
     return out.apply(lambda tensor: tensor.view(shape)), places.apply(lambda tensor: tensor.view(shape))
 
 
