@@ -10,7 +10,8 @@ from dataclasses import replace
 
 from fedloom.engine.kernels.emit import I8, I32, I64, Array, Index, Kernel, Value
 
-BLOCK_BYTES = 24 << 10  # of input images in use at once, which should stay in the first-level cache
+BLOCK_BYTES = 40 << 10  # of input images in use at once, which should stay in the first-level cache
+FEW_VECTORS = 5  # in a filter; up to here, a dead winner costs less than sifting it out
 
 
 def pick(k: Kernel, window: list[Value]) -> tuple[Value, Value]:
@@ -22,16 +23,34 @@ def pick(k: Kernel, window: list[Value]) -> tuple[Value, Value]:
     return best, k.cast(place, I8)
 
 
-def gradients(
-    k: Kernel,
-    patches: Array,
-    weight: Array,
-    grad: Array,
-    winners: Array,
-    grad_weight: Array | None,
-    grad_patches: Array | None,
-) -> None:
-    """Add to `grad_weight`, which is laid out as `weight`, and to `grad_patches`, laid out as `patches`.
+Span = tuple[int, int, int]  # offset in a patch, offset in a filter, lanes
+Entries = Iterator[tuple[Array, Value]]  # a loop over live winners: the patch, and the gradient
+
+
+def gather(k: Kernel, patches: Array, grad_weight: Array, grad: Array, winners: Array) -> None:
+    """Add each winner's patch, times its gradient, to its channel's filter."""
+    for filter, chunk, entries in _visits(k, patches, grad_weight, grad, winners):
+        sums = [k.variable(filter.load(w, lanes=lanes)) for _, w, lanes in chunk]
+        for patch, factor in entries:
+            for total, (x, _, lanes) in zip(sums, chunk, strict=True):
+                total.set(k.fma(k.resize(factor, lanes), patch.load(x, lanes=lanes), total.get()))
+        for total, (_, w, _) in zip(sums, chunk, strict=True):
+            filter.store(total.get(), w)
+
+
+def scatter(k: Kernel, grad_patches: Array, weight: Array, grad: Array, winners: Array) -> None:
+    """Add each winner's filter, times its gradient, to its patch."""
+    for filter, chunk, entries in _visits(k, grad_patches, weight, grad, winners):
+        vectors = [filter.load(w, lanes=lanes) for _, w, lanes in chunk]
+        for patch, factor in entries:
+            for vector, (x, _, lanes) in zip(vectors, chunk, strict=True):
+                patch.store(k.fma(k.resize(factor, lanes), vector, patch.load(x, lanes=lanes)), x)
+
+
+def _visits(
+    k: Kernel, patches: Array, weight: Array, grad: Array, winners: Array
+) -> Iterator[tuple[Array, list[Span], Entries]]:
+    """Loop over blocks of images, channels and parts of a filter.
 
     patches          [image, row, column, window row, window column, taps..., run]
     weight           [channel, taps..., run]; the runs of both are dense
@@ -46,29 +65,30 @@ def gradients(
     capacity = block * rows * columns + 1
     offsets, factors = k.scratch(capacity, kind=I32), k.scratch(capacity)
 
-    def live(count: Value) -> Iterator[tuple[Value, Value]]:
+    chunks = _chunks(k, patches, weight)
+
+    def all_winners(channel: Index, first: Index, size: int) -> Iterator[tuple[Value, Value]]:
+        with k.loops((size, rows, columns)) as index:
+            spot = spots.load(k.cast(winners.at(channel, first).load(0, *index), I64))
+            cell = sum(i * stride for i, stride in zip(index, patches.strides, strict=False))
+            yield k.cast(spot, I64) + cell, grad.at(channel, first).load(0, *index)
+
+    def listed(count: Value) -> Iterator[tuple[Value, Value]]:
         with k.loop(count) as entry:
-            yield k.cast(offsets.load(entry), I64), k.value(factors.load(entry), lanes=k.target.lanes)
+            yield k.cast(offsets.load(entry), I64), factors.load(entry)
 
     for first, size in k.tiles(images, block):
         with k.loop(weight.shape[0]) as channel:
-            count = k.variable(0)
-            with k.loops((size, rows, columns)) as index:
-                factor = grad.at(channel, first).load(0, *index)
-                spot = spots.load(k.cast(winners.at(channel, first).load(0, *index), I64))
-                cell = k.value(sum(i * stride for i, stride in zip(index, patches.strides, strict=False)))
-                offsets.store(spot + k.cast(cell, I32), count.get())
+            count, sift = k.variable(0), len(chunks[0]) > FEW_VECTORS
+            for offset, factor in all_winners(channel, first, size) if sift else ():
+                offsets.store(k.cast(offset, I32), count.get())
                 factors.store(factor, count.get())
                 count.set(count.get() + k.cast(factor.ne(0), I64))  # no branch to mispredict
-            for chunk in _chunks(k, patches, weight):
-                if grad_weight:
-                    _gather(k, patches.at(first), grad_weight.at(channel), chunk, live(count.get()))
-                if grad_patches:
-                    _scatter(k, grad_patches.at(first), weight.at(channel), chunk, live(count.get()))
-
-
-Span = tuple[int, int, int]  # offset in a patch, offset in a filter, lanes
-Entries = Iterator[tuple[Value, Value]]
+            for chunk in chunks:
+                found = listed(count.get()) if sift else all_winners(channel, first, size)
+                start = patches.at(first)
+                entries = ((_line(start, at), k.value(factor, lanes=k.target.lanes)) for at, factor in found)
+                yield _line(weight.at(channel), 0), chunk, entries
 
 
 def _chunks(k: Kernel, patches: Array, weight: Array) -> list[list[Span]]:
@@ -84,21 +104,3 @@ def _chunks(k: Kernel, patches: Array, weight: Array) -> list[list[Span]]:
 
 def _line(array: Array, offset: Index) -> Array:
     return replace(array.shifted(offset), shape=(1,), strides=(1,))
-
-
-def _gather(k: Kernel, patches: Array, filter: Array, chunk: list[Span], entries: Entries) -> None:
-    sums = [k.variable(_line(filter, w).load(lanes=lanes)) for _, w, lanes in chunk]
-    for offset, factor in entries:
-        patch = _line(patches, offset)
-        for total, (x, _, lanes) in zip(sums, chunk, strict=True):
-            total.set(k.fma(k.resize(factor, lanes), patch.load(x, lanes=lanes), total.get()))
-    for total, (_, w, _) in zip(sums, chunk, strict=True):
-        _line(filter, w).store(total.get())
-
-
-def _scatter(k: Kernel, patches: Array, filter: Array, chunk: list[Span], entries: Entries) -> None:
-    vectors = [_line(filter, w).load(lanes=lanes) for _, w, lanes in chunk]
-    for offset, factor in entries:
-        patch = _line(patches, offset)
-        for vector, (x, _, lanes) in zip(vectors, chunk, strict=True):
-            patch.store(k.fma(k.resize(factor, lanes), vector, patch.load(x, lanes=lanes)), x)

@@ -105,8 +105,12 @@ class Convolved:
 
     def _by_blocks(self, b: Builder, weight: View, pooled: bool) -> tuple[View, View]:
         taps = self.geometry.taps
-        prepared = fresh((winograd.count(taps), *weight.shape[2:]), weight.dtype)
-        b.add(Assemble([], winograd.prepare, [b.stored(weight, range(4)), prepared], "prepare", [prepared]))
+        # A gap after each term keeps them from all falling into the same set of the cache.
+        size = math.prod(weight.shape[2:])
+        prepared = fresh((winograd.count(taps), size + 16), weight.dtype)
+        prepared = prepared.apply(lambda tensor: tensor[:, :size].unflatten(1, weight.shape[2:]))
+        arguments = [b.stored(weight, (2, 0, 1, 3)), prepared]
+        b.add(Assemble([], winograd.prepare, arguments, "prepare", [prepared]))
         tiles = Geometry([side + 1 for side in taps], (2, 2), (0, 0), (1, 1)).patches(self.padded)
         (images, rows, columns), outputs = tiles.shape[:3], weight.shape[3]
         if pooled:
@@ -248,20 +252,18 @@ def _sparse(
     if not taps[-1] or patches.strides[5 + taps[-1][-1]] != 1:
         taps.append([])
 
-    def runs(view: View | None, kept: int) -> View | None:
-        return view and regroup(
+    def runs(view: View, kept: int) -> View:
+        return regroup(
             view, [*([axis] for axis in range(kept)), *([kept + axis for axis in run] for run in taps)]
         )
 
-    arguments = [
-        runs(patches, 5),
-        runs(filters, 1),
-        _permute(grad.grad, 1, 0, 2, 3),
-        _permute(grad.places, 1, 0, 2, 3),
-    ]
-    arguments.append(runs(grad_weight and _permute(grad_weight, *LAST), 1))
-    arguments.append(runs(grad_padded and geometry.patches(grad_padded, grad.window), 5))
-    b.add(Assemble(_zeroed(grad_weight, grad_padded), winners.gradients, arguments, "winners"))
+    live = [_permute(each, 1, 0, 2, 3) for each in (grad.grad, grad.places)]
+    if grad_padded:
+        arguments = [runs(geometry.patches(grad_padded, grad.window), 5), runs(filters, 1), *live]
+        b.add(Assemble(_zeroed(grad_padded), winners.scatter, arguments, "scatter"))
+    if grad_weight:
+        arguments = [runs(patches, 5), runs(_permute(grad_weight, *LAST), 1), *live]
+        b.add(Assemble(_zeroed(grad_weight), winners.gather, arguments, "gather"))
     return grad_weight
 
 

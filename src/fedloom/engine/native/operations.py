@@ -68,7 +68,12 @@ def changed(stores: Sequence[Store], change: Callable[[View], Any]) -> list[Stor
 
 def fill(k: Kernel, stores: Sequence[Store]) -> None:
     first, involved = stores[0][0], views(*(part for store in stores for part in store))
-    runs = merged(first.shape, [view.strides for view in involved], first.order)
+    order = [axis for axis in first.order if first.shape[axis] > 1]
+    # Where the source lies the other way, its innermost axis comes next, so that each cache line is used up.
+    source = leader(*(expression for _, expression in stores))
+    across = [axis for axis in source.order if axis in order and source.strides[axis]][-1:]
+    order = [*sorted(order[:-1], key=lambda axis: axis in across), *order[-1:]]
+    runs = merged(first.shape, [view.strides for view in involved], order)
     stores = changed(stores, lambda view: regroup(view, runs))
     *outer, inner = stores[0][0].shape
     with k.loops(outer) as index:
