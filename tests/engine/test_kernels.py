@@ -77,7 +77,7 @@ def test_pooled_convolutions_with_ties(case):
     """Small whole numbers are exact in float32, so windows tie often, and the same winner must be chosen."""
     block, tensors = case
     program = agree(with_gradients(block), *(tensor.round() for tensor in tensors), tolerance=0)
-    assert "gather" in [operation.name for operation in program.operations]
+    assert "winners" in [operation.name for operation in program.operations]
 
 
 @settings(max_examples=8)

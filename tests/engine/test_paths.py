@@ -68,7 +68,7 @@ class Residual(nn.Module):
 def test_a_users_network_gets_the_kernels_of_the_built_in_one(model):
     fast = both(model, batch_size=7)
     names = [operation.name for operation in programs(fast)[0].operations]
-    assert (names.count("gather"), names.count("product")) == (2, 8)
+    assert (names.count("winners"), names.count("product")) == (3, 8)
     assert paths(fast) == {"compiled"}
     assert not any(map(fallbacks, programs(fast)))
 

@@ -4,7 +4,9 @@ Python runs once, at compile time: its `for` unrolls, while `with k.loop(n) as i
 Shapes and strides are Python ints, so all code is specialised to them.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from ctypes import c_float
@@ -101,7 +103,10 @@ class Variable:
 
 @dataclass(frozen=True)
 class Array:
-    """Strided memory. Strides count elements. A vector runs along the last axis, whatever its stride."""
+    """Strided memory. Strides count elements. A vector runs along the last axis, whatever its stride.
+
+    A load may read, and ignore, up to ALIGNMENT bytes past the end, so the memory must go on that far.
+    """
 
     k: "Kernel"
     pointer: ir.Value
@@ -109,14 +114,17 @@ class Array:
     strides: tuple[int, ...]
     kind: ir.Type = F32
 
-    def at(self, *index: Index) -> "Array":
-        """The same array, starting at `index` in its first axes."""
-        terms = [
-            i if stride == 1 else i * stride for i, stride in zip(index, self.strides, strict=False) if stride
-        ]
+    def offset(self, index: Sequence[Index]) -> Index:
+        """How far `index`, in the first axes, lies from the start."""
+        terms = [i if step == 1 else i * step for i, step in zip(index, self.strides, strict=False) if step]
         moving = [term for term in terms if isinstance(term, Value)]
         fixed = sum(term for term in terms if isinstance(term, int))
-        return self.shifted(sum(moving[1:], moving[0]) if moving else 0).shifted(fixed)
+        return functools.reduce(operator.add, [*moving, fixed] if fixed or not moving else moving)
+
+    def at(self, *index: Index) -> "Array":
+        """The same array, starting at `index` in its first axes."""
+        moving = self.offset([i if isinstance(i, Value) else 0 for i in index])
+        return self.shifted(moving).shifted(self.offset([0 if isinstance(i, Value) else i for i in index]))
 
     def trailing(self, axes: int) -> "Array":
         """Without the axes before the last few."""
@@ -139,17 +147,10 @@ class Array:
             for lane in range(lanes):
                 vector = k.builder.insert_element(vector, start.shifted(lane * step).load().ir, I32(lane))
             value = Value(k, vector)
-        elif lanes & (lanes - 1) and self.kind == F32:  # one masked load, where LLVM would join several
-            whole = 1 << lanes.bit_length()
-            mask = ir.VectorType(BOOL, whole)([lane < lanes for lane in range(whole)])
-            zeros = k.value(0.0, lanes=whole).ir
-            masked = k.call(
-                f"llvm.masked.load.v{whole}f32.p0", zeros.type, start.pointer, I32(4), mask, zeros
-            )
-            return k.resize(Value(k, masked), width or lanes)
-        else:
-            value = Value(
-                k, k.builder.load(start.pointer, typ=typed(self.kind, lanes), align=size_of(self.kind))
+        else:  # a whole register is one load, where LLVM would join several
+            whole = typed(self.kind, 1 << (lanes - 1).bit_length())
+            value = k.resize(
+                Value(k, k.builder.load(start.pointer, typ=whole, align=size_of(self.kind))), lanes
             )
         return k.resize(value, width or lanes)
 

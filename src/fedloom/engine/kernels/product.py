@@ -105,7 +105,7 @@ def _outer(k: Kernel, rows: list[Array], panel: Array, columns: int) -> Tile:
     with k.loops(rows[0].shape) as depth:
         line = panel.at(*depth)
         vectors = [line.shifted(start * line.strides[-1]).load(lanes=lanes) for start, lanes in spans]
-        offset = _offset(rows[0], depth)
+        offset = rows[0].offset(depth)
         for row, totals in zip(rows, sums, strict=True):
             factor = k.value(row.shifted(offset).load(), lanes=spans[0][1])
             for vector, total in zip(vectors, totals, strict=True):
@@ -119,7 +119,7 @@ def _dot(k: Kernel, rows: list[Array], panel: Array, columns: int) -> Tile:
     lines = replace(panel, shape=depth, strides=panel.strides[: len(depth)])
     with k.loops(depth[:-1]) as index:
         for start, lanes in k.tiles(depth[-1], width):
-            line, offset = lines.at(*index, start), _offset(rows[0], [*index, start])
+            line, offset = lines.at(*index, start), rows[0].offset([*index, start])
             vectors = [
                 line.shifted(j * panel.strides[-1]).load(lanes=lanes, width=width) for j in range(columns)
             ]
@@ -143,10 +143,6 @@ def _fold(k: Kernel, vectors: list[Value]) -> list[Value]:
         pairs = itertools.zip_longest(vectors[::2], vectors[1::2])
         vectors = [k.shuffle(a, evens, b) + k.shuffle(a, odds, b) for a, b in pairs]
     return vectors
-
-
-def _offset(array: Array, index: Sequence[Index]) -> Index:
-    return sum(i * stride for i, stride in zip(index, array.strides, strict=True))
 
 
 def unravel(flat: Index, shape: Sequence[int]) -> list[Index]:

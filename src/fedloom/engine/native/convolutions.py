@@ -257,13 +257,16 @@ def _sparse(
             view, [*([axis] for axis in range(kept)), *([kept + axis for axis in run] for run in taps)]
         )
 
-    live = [_permute(each, 1, 0, 2, 3) for each in (grad.grad, grad.places)]
+    live = [_permute(each, *LAST) for each in (grad.grad, grad.places)]
     if grad_padded:
         arguments = [runs(geometry.patches(grad_padded, grad.window), 5), runs(filters, 1), *live]
-        b.add(Assemble(_zeroed(grad_padded), winners.scatter, arguments, "scatter"))
-    if grad_weight:
+        b.add(Assemble(_zeroed(grad_padded), winners.input_gradient, arguments, "winners"))
+    if grad_weight and weight.shape[1] <= b.target.lanes // 4:
+        arguments = [patches, _permute(grad_weight, *LAST), *live]
+        b.add(Assemble([], winners.narrow_weight_gradient, arguments, "winners", [grad_weight]))
+    elif grad_weight:
         arguments = [runs(patches, 5), runs(_permute(grad_weight, *LAST), 1), *live]
-        b.add(Assemble(_zeroed(grad_weight), winners.gather, arguments, "gather"))
+        b.add(Assemble(_zeroed(grad_weight), winners.weight_gradient, arguments, "winners"))
     return grad_weight
 
 

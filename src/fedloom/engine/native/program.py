@@ -10,7 +10,7 @@ from llvmlite import ir
 from torch import Tensor
 from torch.fx import GraphModule
 
-from fedloom.engine.kernels.emit import BOOL, I8, I64, POINTER, Kernel
+from fedloom.engine.kernels.emit import ALIGNMENT, BOOL, I8, I64, POINTER, Kernel
 from fedloom.engine.kernels.jit import Library, host_target
 from fedloom.engine.native import schedule
 from fedloom.engine.native.builder import Builder
@@ -79,7 +79,7 @@ class Program:
         self._library = Library(
             repr((code, places, list(map(len, native)))), functools.partial(self._write, native)
         )
-        self._arena = torch.zeros(self._bytes + self._library.scratch_bytes, dtype=torch.uint8)
+        self._arena = torch.zeros(self._bytes + self._library.scratch_bytes + ALIGNMENT, dtype=torch.uint8)
         self._addresses = np.zeros(len(self._batch) + len(self._results) + 1, np.uintp)
         self._pointers = (
             self._arena.data_ptr() + self._bytes,
