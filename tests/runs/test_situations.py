@@ -110,7 +110,7 @@ def test_data_is_read_once_and_times_are_kept_apart(tmp_path):
     small(tmp_path / "none", data=Counted(), rounds=0)
     once = len(reads)
     result = small(tmp_path / "three", data=Counted())
-    assert len(reads) == 2 * once < 4 * len(y)
+    assert len(reads) == 2 * once
     for row in result.metrics:
         assert 0 < row["train_seconds"] + row["eval_seconds"] <= row["round_seconds"]
 

@@ -19,7 +19,15 @@ def blobs(samples=240, classes=3, shape=(5,), seed=0):
     return (rng.normal(size=(classes, *shape))[y] + rng.normal(size=(samples, *shape))).astype(np.float32), y
 
 
-SMALL = {"model": "dnn", "clients": 4, "rounds": 3, "lr": 0.05, "engine": "eager", "progress": False}
+SMALL = {
+    "model": "dnn",
+    "clients": 4,
+    "rounds": 3,
+    "lr": 0.05,
+    "engine": "eager",
+    "device": "cpu",
+    "progress": False,
+}
 
 
 def small(out, **settings):

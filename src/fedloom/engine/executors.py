@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
+import torch
 
 from fedloom.core.tasks import Done, Site, Task
 
-Build = Callable[[], Site]
+Build = Callable[[torch.device], Site]
 Executor = Callable[[Iterable[Task]], Iterator[Done]]
 
 SMALLEST_TASK = 250  # samples; below this, handing a task over costs as much as doing it
@@ -28,7 +29,7 @@ class ThisProcess:
     workers = 1
 
     def serve(self, build: Build) -> Executor:
-        site = build()
+        site = build(torch.device("cpu"))
         return lambda tasks: map(site, tasks)
 
     def close(self) -> None:

@@ -15,15 +15,20 @@ WORKER_BYTES = 400 << 20  # Python and PyTorch, before any model
 MODEL_COPIES = 12  # in a worker: the message, the work, the compiled step, the upload and their pickles
 
 
-def choose_device(name: str) -> torch.device:
-    name = name.lower()
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if name != "cpu" else []
-    present = ["cpu", *["cuda"] * bool(gpus), *gpus, *["mps"] * torch.backends.mps.is_available()]
-    if name not in present:
-        raise Refused(f"There is no device {name!r} here. Choose from: auto, {', '.join(present)}.")
-    return torch.device("cuda:0" if name == "cuda" else name)
+def choose_devices(text: str) -> list[torch.device]:
+    """Takes auto, cpu, mps, cuda, cuda:1, or for several GPUs cuda:0,1 and cuda:all."""
+    text = text.lower().replace(" ", "")
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if text != "cpu" else []
+    if text == "auto":
+        text = "cuda" if gpus and torch.cuda.is_available() else "cpu"
+    names = [
+        f"cuda:{part}" if part.isdigit() else "cuda:0" if part == "cuda" else part for part in text.split(",")
+    ]
+    names = gpus if text == "cuda:all" and gpus else names
+    present = ["cpu", *gpus, *["mps"] * torch.backends.mps.is_available()]
+    if not set(names) <= set(gpus if len(names) > 1 else present):
+        raise Refused(f"There is no device {text!r} here. Choose from: auto, {', '.join(present)}.")
+    return [torch.device(name) for name in dict.fromkeys(names)]
 
 
 def free_memory() -> int:

@@ -119,7 +119,7 @@ def _end_with(parent: int, scratch: str) -> None:
 @functools.lru_cache(maxsize=1)
 def _site(job: str) -> Site:
     sys.path[:], build = pickle.loads(Path(job, "job").read_bytes())
-    return unpack(build)()
+    return unpack(build)(torch.device("cpu"))
 
 
 def _work(job: str, task: bytes) -> bytes:

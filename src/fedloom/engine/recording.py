@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from fedloom.core.hooks import Hooks
 from fedloom.core.network import Part
@@ -25,7 +25,7 @@ class Unrecordable(Exception):
 
 
 class Recording(NamedTuple):
-    module: GraphModule  # from (carry..., batch...) to (carry..., results...), changing nothing in place
+    module: GraphModule  # from (carry..., batch...) to (carry..., results...)
     results: Outline
 
 
@@ -49,15 +49,19 @@ def identity(step: Any) -> Hashable:
 
 
 def record(
-    step: Step, carry: Record, batch: Record, decompositions: Mapping[Any, Callable[..., Any]]
+    step: Step, carry: Record, batch: Record, decompositions: Mapping[Any, Callable[..., Any]] | None
 ) -> Recording:
+    """With `decompositions`, the graph is also rid of operators that work in place."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
     tensors, outline = flatten((carry, batch))
     outlines: list[Outline] = []
 
     def flat(*inputs: Tensor) -> list[Tensor]:
+        versions = [each._version for each in inputs]
         after, result = step(*unflatten(inputs, outline))
+        if versions != [each._version for each in inputs]:
+            raise Unrecordable("the step changes its inputs in place")
         if signature(after) != signature(carry):
             raise Unrecordable("the step changes the fields or shapes of its work")
         outlines.append(flatten(result)[1])
@@ -69,21 +73,28 @@ def record(
         return tracer(*(torch.empty(each.shape, dtype=each.dtype, device=each.device) for each in tensors))
 
     try:
-        with restoring(tensors[0].device):
+        with restoring():
             before = _draws()
             first, second = trace(flat), trace(flat)
             if _draws() != before:
                 raise Unrecordable("the step draws from Python's or NumPy's generator")
             if first.code != second.code or not _same_constants(first, second) or outlines[0] != outlines[1]:
                 raise Unrecordable("two recordings of the step differ")
-            module = trace(torch.func.functionalize(first)) if _mutates(first) else first
-    except Unrecordable:
+            module = trace(torch.func.functionalize(first)) if decompositions and _mutates(first) else first
+    except (Unrecordable, torch.OutOfMemoryError):
         raise
     except Exception as error:
         raise Unrecordable(f"the step cannot be recorded ({type(error).__name__})") from error
-    if _mutates(module):
-        raise Unrecordable("the step changes its inputs or constants in place")
+    if decompositions and _mutates(module):
+        raise Unrecordable("the step changes a constant in place")
     return Recording(module, outlines[0])
+
+
+def drop_aliases(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        if node.target in (torch.ops.aten.alias.default, torch.ops.aten.detach.default):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
 
 
 def _draws() -> Any:

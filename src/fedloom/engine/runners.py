@@ -6,6 +6,7 @@ import torch
 
 from fedloom.core.network import Network
 from fedloom.core.runner import Runner
+from fedloom.engine.gpu.captured import Captured
 
 
 def make_runner(nets: Sequence[Network], engine: str) -> Runner:
@@ -13,10 +14,12 @@ def make_runner(nets: Sequence[Network], engine: str) -> Runner:
         return Runner()
     if any(net.stateful for net in nets):
         return Runner("the model keeps state outside its state_dict")
-    if any(net.dtype != torch.float32 for net in nets):
-        return Runner("the model is not float32")
+    if nets[0].sample.device.type == "cuda":
+        return Captured()
     if nets[0].sample.device.type != "cpu":
         return Runner("the device has no fast path")
+    if any(net.dtype != torch.float32 for net in nets):
+        return Runner("the model is not float32")
     from fedloom.engine.compiled import Compiled
 
     return Compiled()

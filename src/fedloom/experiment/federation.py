@@ -48,7 +48,9 @@ class Log:
 
 
 class Federation:
-    def __init__(self, job: Job, execute: Executor, states: States, workers: int = 1) -> None:
+    def __init__(
+        self, job: Job, execute: Executor, states: States, workers: Callable[[], int] = lambda: 1
+    ) -> None:
         self.job, self.run, self.server, self.data = job, job.run, job.server, job.data
         self.execute, self.states, self.workers = execute, states, workers
         self.paths: Counter[str] = Counter()  # steps taken by each path of the engine
@@ -198,7 +200,7 @@ class Federation:
             return Order(client, message, self.states.get(client))
 
         sizes = self._sizes if kind == "train" else self._all_sizes
-        groups = group(clients, sizes, TRAIN_PARTS if kind == "train" else 2 * self.workers, self._per_task)
+        groups = group(clients, sizes, TRAIN_PARTS if kind == "train" else 2 * self.workers(), self._per_task)
         tasks = (Task(kind, ctx.round, [order(client) for client in each], finetune) for each in groups)
         total, finished = max(1, sum(sizes[each].sum() for each in groups)), 0
         for each, done in zip(groups, self.execute(tasks), strict=True):

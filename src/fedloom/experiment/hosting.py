@@ -1,7 +1,7 @@
 """Choose where a job's tasks run, and keep the workers from one run to the next."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Self
 
 import torch
@@ -10,6 +10,8 @@ from fedloom.core.messages import size
 from fedloom.core.trees import Message
 from fedloom.engine import machine
 from fedloom.engine.executors import Host, ThisProcess
+from fedloom.engine.gpu.cuda import exact
+from fedloom.engine.gpu.lanes import Lanes
 from fedloom.engine.pool import Pool
 from fedloom.experiment.job import Job
 from fedloom.settings.run import Execution
@@ -31,9 +33,17 @@ class Hosts:
             self._pool.close()
             self._pool = None
 
-    def choose(self, job: Job, rounds: int, execution: Execution, device: torch.device) -> Host:
-        if device.type != "cpu":
-            return ThisProcess()
+    @contextmanager
+    def choose(
+        self, job: Job, rounds: int, execution: Execution, devices: list[torch.device]
+    ) -> Iterator[Host]:
+        if devices[0].type == "cpu":
+            yield self._on_cpu(job, rounds, execution)
+        else:
+            with exact(), closing(Lanes(devices, execution.workers)) as lanes:
+                yield lanes
+
+    def _on_cpu(self, job: Job, rounds: int, execution: Execution) -> Host:
         workers = execution.workers
         if workers is None:
             if not self._pool and job.seconds(rounds) < WORTH_WORKERS:

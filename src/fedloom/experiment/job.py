@@ -18,6 +18,8 @@ from fedloom.core.server import Server
 from fedloom.core.streams import seeded
 from fedloom.core.table import Table
 from fedloom.core.tasks import Site
+from fedloom.engine.executors import Build
+from fedloom.engine.gpu.resident import make_table
 from fedloom.engine.runners import make_runner
 from fedloom.experiment import parts
 from fedloom.settings.errors import Refused
@@ -43,7 +45,7 @@ class Blueprint:
 
     def table(self, device: torch.device) -> Table:
         dtypes = (p.dtype for p in self.models[0].module.parameters() if p.is_floating_point())
-        return Table(self.data, device, next(dtypes, torch.float32))
+        return make_table(self.data, device, next(dtypes, torch.float32))
 
     def hooks(self, table: Table) -> list[Client]:
         sample = table.decode(table.x(np.resize(self.data.train.rows[:2], 2)))
@@ -115,8 +117,8 @@ class Job:
                 f"{name} averages a part in which these models differ. Give them the same such part."
             )
 
-    def builder(self, device: torch.device, engine: str) -> Callable[[], Site]:
-        return functools.partial(self.blueprint.site, device, engine)
+    def builder(self, engine: str) -> Build:
+        return functools.partial(self.blueprint.site, engine=engine)
 
     def seconds(self, rounds: int) -> float:
         """A rough guess of the time on one core, to tell whether starting workers would pay."""

@@ -130,7 +130,10 @@ class Rounds:
             self.folder.save_model(state_dict, client)
 
     def _finish(self, status: str, **facts: Any) -> None:
-        engine = self.folder.facts["engine"] | {"steps": dict(self.federation.paths)}
+        engine = self.folder.facts["engine"] | {
+            "workers": self.federation.workers(),
+            "steps": dict(self.federation.paths),
+        }
         self.folder.finish(status, engine=engine, **facts)
         write_report(self.folder.path)
 

@@ -60,6 +60,7 @@ def run(
     if resume and out is None:
         raise Refused("resume needs the run's folder. Give it with --out.")
     request = Request.of(settings)
+    devices = machine.choose_devices(request.execution.device)
     with ExitStack() as stack:
         stack.enter_context(reproducible())
         path = None if out is None else Path(out).expanduser()
@@ -69,24 +70,24 @@ def run(
             job, saved = _continue(request, folder)
         else:
             job, saved = request.job(), None
-        device = machine.choose_device(request.execution.device)
         left = job.run.rounds - (folder.round or 0 if folder else 0)
-        host = (hosts or stack.enter_context(Hosts())).choose(job, left, request.execution, device)
-        execute = host.serve(job.builder(device, request.execution.engine))
+        hosts = hosts or stack.enter_context(Hosts())
+        host = stack.enter_context(hosts.choose(job, left, request.execution, devices))
+        execute = host.serve(job.builder(request.execution.engine))
         if folder is None:
             counts = {"train": job.data.counts(job.data.train), "test": job.data.counts(job.data.test)}
             created = RunFolder.create(
                 path or _new_folder(job), request.config(job), request.facts(job), counts
             )
             folder = stack.enter_context(created)
-        engine = {"device": str(device), "workers": host.workers}
-        folder.facts |= {"engine": engine, "hardware": machine.describe(device)}
+        engine = {"device": ",".join(map(str, devices))}
+        folder.facts |= {"engine": engine, "hardware": machine.describe(devices[0])}
         display = stack.enter_context(Progress(folder.path, job.run.rounds, folder.round, progress))
         for note in folder.facts["notes"]:
             display.say(note)
-        Rounds(Federation(job, execute, folder.states, host.workers), folder, display, on_round).complete(
-            saved
-        )
+        Rounds(
+            Federation(job, execute, folder.states, lambda: host.workers), folder, display, on_round
+        ).complete(saved)
     return Result(folder.path)
 
 

@@ -44,6 +44,10 @@ class RunSettings(ModelSettings, SplitSettings):
 class Execution(Checked):
     """Where and how a run is computed. No part of the experiment, so never read from a settings file."""
 
-    workers: int | None = Field(None, ge=1, description="Clients trained at once; by default one per core.")
-    device: str = Field("auto", description="auto, cpu, cuda, cuda:N or mps; auto takes CUDA if present.")
+    workers: int | None = Field(
+        None, ge=1, description="Clients trained at once; by default one per core, or 16 per GPU."
+    )
+    device: str = Field(
+        "auto", description="auto (a GPU if any), cpu, cuda, cuda:1, cuda:0,1, cuda:all or mps."
+    )
     engine: Literal["auto", "eager"] = Field("auto", description="eager runs plain PyTorch, step by step.")

@@ -61,14 +61,13 @@ class Simulation:
         *,
         criterion: Criterion = nn.functional.cross_entropy,
         engine: str = "eager",
-        device: str = "cpu",
         **settings: Any,
     ) -> None:
         run = check(RunSettings, settings)
         data = reserve(data or toy_data(), run.val, run.new_clients, run.seed)
         models = [parts.find_model(each) for each in (model if isinstance(model, list) else [model])]
         self.job = Job(run, parts.find_algorithm(algorithm), data, models, criterion)
-        self.site = self.job.blueprint.site(torch.device(device), engine)
+        self.site = self.job.blueprint.site(torch.device("cpu"), engine)
         self.hooks, self.server = self.job.clients[0], self.job.server
         self.clients = States()  # the state of each client that has one
         self.federation = Federation(self.job, self.execute, self.clients)

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch._decomp import get_decompositions
 from torch.fx import Graph, Node
 
+from fedloom.engine.recording import drop_aliases
+
 aten = torch.ops.aten
 Pair = tuple[int, int]
 MAX_POOL = 64  # places in a window
@@ -166,10 +168,7 @@ def unpool(grad: Tensor, places: Tensor, window: Pair, shape: Sequence[int]) -> 
 
 
 def simplify(graph: Graph) -> None:
-    for node in list(graph.nodes):
-        if node.target in (aten.alias.default, aten.detach.default):
-            node.replace_all_uses_with(node.args[0])
-            graph.erase_node(node)
+    drop_aliases(graph)
     for node in list(graph.nodes):
         if node.target == aten.max_pool2d_with_indices.default and _mark_pooling(node):
             _pool_before_relu(graph, node)

@@ -1,0 +1,115 @@
+"""The fast path on a GPU: each recorded step is launched as one graph."""
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from fedloom.core.runner import Step
+from fedloom.core.trees import Outline, Record, flatten, signature
+from fedloom.engine.gpu import cuda
+from fedloom.engine.gpu.batching import batch_runs
+from fedloom.engine.recording import Recording, Unrecordable, identity, record
+from fedloom.engine.replay import MAX_PREPARED, Replaying, Scan
+
+Waiting = Callable[[], AbstractContextManager[None]]
+FEED_BYTES = 16 << 20  # of the batches and results that wait on the device, per graph
+MAX_STEPS = 1024
+
+
+class Captured(Replaying):
+    """Lanes share `recordings`, but each has graphs of its own. Others may work while this one is
+    `waiting`."""
+
+    path = "captured"
+
+    def __init__(
+        self, recordings: dict[Hashable, Recording] | None = None, waiting: Waiting = nullcontext
+    ) -> None:
+        super().__init__()
+        self.recordings, self._waiting = {} if recordings is None else recordings, waiting
+
+    def sweep_size(self, rows: int, most: int) -> int:
+        return min(most, 512 if rows > 128 else 64)
+
+    def prepare(self, step: Step, carry: Record, batch: Record) -> tuple[Scan, Outline]:
+        key = identity(step), signature((carry, batch))
+        if key not in self.recordings:
+            if len(self.recordings) >= MAX_PREPARED:
+                self.recordings.clear()
+            self.recordings[key] = record(step, carry, batch, None)
+            batch_runs(self.recordings[key].module)
+        module, results = self.recordings[key]
+        try:
+            return Launcher(module, flatten(carry)[0], flatten(batch)[0], self._waiting), results
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise Unrecordable(f"the step cannot be captured: {error!s:.200}") from error
+
+
+class Launcher:
+    """A graph with the tensors that it works on. It finds its next batch itself, by a counter on the
+    device."""
+
+    def __init__(
+        self, module: GraphModule, carry: Sequence[Tensor], batch: Sequence[Tensor], waiting: Waiting
+    ) -> None:
+        nodes, self._device, self._waiting = list(module.graph.nodes), batch[0].device, waiting
+        returned = nodes[-1].args[0]
+        results = [node.meta["val"] for node in returned[len(carry) :]]
+        self._changed = [index for index in range(len(carry)) if returned[index] is not nodes[index]]
+        self._capacity = max(
+            1, min(MAX_STEPS, FEED_BYTES // sum(t.numel() * t.element_size() for t in (*batch, *results)))
+        )
+        self._carry = [tensor.clone(memory_format=torch.contiguous_format) for tensor in carry]
+        self._feed = [tensor.expand(self._capacity, *tensor.shape).contiguous() for tensor in batch]
+        self._results = [
+            torch.empty((self._capacity, *t.shape), dtype=t.dtype, device=self._device) for t in results
+        ]
+        self._counter = torch.zeros(1, dtype=torch.int64, device=self._device)
+        self._launch = cuda.capture(lambda: self._step(module), self._device)
+
+    @torch.no_grad()
+    def _step(self, module: GraphModule) -> None:
+        outputs = module(*self._carry, *(tensor.index_select(0, self._counter)[0] for tensor in self._feed))
+        for column, result in zip(self._results, outputs[len(self._carry) :], strict=True):
+            column.index_copy_(0, self._counter, result[None])
+        held = {tensor.untyped_storage().data_ptr() for tensor in self._carry}
+        updates = [  # a new value that is only a view of an old one must be read before any is overwritten
+            (
+                self._carry[i],
+                outputs[i].clone() if outputs[i].untyped_storage().data_ptr() in held else outputs[i],
+            )
+            for i in self._changed
+        ]
+        updates.sort(key=_dtype)
+        for _, alike in itertools.groupby(updates, _dtype):
+            torch._foreach_copy_(*map(list, zip(*alike, strict=True)))  # type: ignore[call-overload]
+        self._counter.add_(1)
+
+    def __call__(self, carry: Sequence[Tensor], feed: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        steps, after = len(feed[0]), list(carry)
+        results = [column.new_empty((steps, *column.shape[1:])) for column in self._results]
+        with self._waiting(), torch.no_grad():
+            torch._foreach_copy_(self._carry, after)
+            for start in range(0, steps, self._capacity):
+                count = min(self._capacity, steps - start)
+                for column, tensor in zip(self._feed, feed, strict=True):
+                    column[:count] = tensor[start : start + count]
+                self._counter.zero_()
+                for _ in range(count):
+                    self._launch()
+                for tensor, column in zip(results, self._results, strict=True):
+                    tensor[start : start + count] = column[:count]
+            cuda.finish(self._device)
+        for index in self._changed:
+            after[index] = self._carry[index].clone()
+        return after, results
+
+
+def _dtype(update: tuple[Tensor, Tensor]) -> str:
+    return str(update[0].dtype)

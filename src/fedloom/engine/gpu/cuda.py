@@ -1,0 +1,65 @@
+"""Streams, graphs and generators. On any other device, each function here does the plain thing."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from fedloom.core.streams import restoring
+
+
+class Stream:
+    """A queue of work with a generator of its own, so that a client's dropout never depends on its
+    neighbours."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        if self._stream:
+            self._generator = torch.cuda.default_generators[device.index]
+            self._own = self._generator.clone_state()
+
+    def enter(self) -> None:
+        """Make this the stream of the calling thread, and its generator the device's."""
+        if self._stream:
+            torch.cuda.set_device(self._stream.device)
+            torch.cuda.set_stream(self._stream)
+            self._other = self._generator.graphsafe_get_state()
+            self._generator.graphsafe_set_state(self._own)
+
+    def leave(self) -> None:
+        if self._stream:
+            self._generator.graphsafe_set_state(self._other)
+
+
+def capture(function: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """What launches all the kernels of `function` in one call. It runs once first, for libraries to set
+    up."""
+    with restoring(device):
+        function()
+    if device.type != "cuda":
+        return function
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(capture_error_mode="thread_local")
+    try:
+        function()
+    finally:
+        graph.capture_end()
+    return graph.replay
+
+
+def finish(device: torch.device) -> None:
+    """Wait for the current stream."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
+def free_bytes(device: torch.device) -> float:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else float("inf")
+
+
+@contextmanager
+def exact() -> Iterator[None]:
+    """Repeatable convolutions in full float32. PyTorch's default rounds their inputs to 10 bits."""
+    cudnn = torch.backends.cudnn
+    with cudnn.flags(enabled=cudnn.enabled, benchmark=False, deterministic=True, allow_tf32=False):
+        yield

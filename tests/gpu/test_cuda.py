@@ -1,0 +1,106 @@
+"""These need an NVIDIA GPU. scripts/test-gpu runs them."""
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from support.small import blobs, outcome, small
+from torch import nn
+
+from fedloom.experiment import listing
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+IMAGES = blobs(1400, 4, (3, 16, 16))
+
+
+def dropping(classes):
+    return nn.Sequential(
+        nn.Conv2d(3, 8, 3),
+        nn.BatchNorm2d(8),
+        nn.ReLU(True),
+        nn.Flatten(),
+        nn.Dropout(),
+        nn.Linear(8 * 14 * 14, classes),
+    )
+
+
+def losses(result):
+    return [row["train_loss"] for row in result.metrics]
+
+
+@pytest.mark.parametrize("algorithm", [each["name"] for each in listing.algorithms()])
+def test_every_algorithm_is_captured_and_agrees_with_the_cpu(tmp_path, algorithm):
+    settings = {"data": blobs(400), "algorithm": algorithm, "lr": 0.01, "rounds": 2, "split": "iid"}
+    fast = small(tmp_path / "gpu", device="cuda", engine="auto", workers=2, **settings)
+    assert losses(fast) == pytest.approx(losses(small(tmp_path / "cpu", **settings)), rel=2e-3)
+    assert set(fast.summary["engine"]["steps"]) - {"eager: rare batch size"} == {"captured"}
+
+
+def test_convolutions_run_in_full_float32(tmp_path):
+    settings = {"data": IMAGES, "model": "cnn", "rounds": 1, "batch_size": 200, "augment": "crop-flip"}
+    small(tmp_path / "gpu", device="cuda", engine="auto", **settings)
+    small(tmp_path / "cpu", **settings)
+    first, second = (
+        safetensors.torch.load_file(tmp_path / name / "model.safetensors") for name in ("gpu", "cpu")
+    )
+    torch.testing.assert_close(first, second, rtol=0, atol=2e-6)
+
+
+def test_the_same_bits_on_one_lane_on_many_and_after_resuming(tmp_path):
+    settings = {
+        "data": IMAGES,
+        "model": dropping,
+        "algorithm": "moon",
+        "lr": 0.002,
+        "device": "cuda",
+        "engine": "auto",
+    }
+    before = torch.cuda.get_rng_state()
+    many = small(tmp_path / "many", **settings)
+    assert torch.equal(before, torch.cuda.get_rng_state())
+    small(tmp_path / "one", **settings, workers=1, rounds=1)
+    small(tmp_path / "one", **settings, workers=1, resume=True)
+    assert outcome(tmp_path / "one") == outcome(tmp_path / "many")
+    eager = small(tmp_path / "eager", **settings | {"engine": "eager"})
+    assert losses(many) == pytest.approx(losses(eager), rel=1e-3)
+    assert "captured" in many.summary["engine"]["steps"]
+
+
+def resnet(tmp_path, **settings):
+    from torchvision.models import resnet18
+
+    rng = np.random.default_rng(0)
+    data = rng.integers(256, size=(20_000, 3, 32, 32), dtype=np.uint8), np.arange(20_000) % 10
+    job = {
+        "clients": 500,
+        "split": "iid",
+        "join": 0.02,
+        "eval_clients": 10,
+        "lr": 0.001,
+        "device": "cuda",
+        "engine": "auto",
+    }
+    return small(tmp_path, data=data, model=lambda: resnet18(num_classes=10), **job | settings)
+
+
+def test_memory_stays_level_with_resnet_18_and_500_clients(tmp_path):
+    held = []
+    resnet(
+        tmp_path, rounds=12, algorithm="moon", on_round=lambda rows: held.append(torch.cuda.memory_reserved())
+    )
+    print([round(each / 2**20) for each in held], "MiB after each round")
+    assert held[-1] <= 1.1 * held[-5] < 500 * 45e6 / 4
+
+
+def test_lanes_close_when_the_device_is_full(tmp_path):
+    ample = resnet(tmp_path / "ample", rounds=2, join=0.2)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(
+        (torch.cuda.memory_reserved() + 1.5e9) / torch.cuda.mem_get_info()[1]
+    )
+    try:
+        tight = resnet(tmp_path / "tight", rounds=2, join=0.2)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert losses(tight) == pytest.approx(losses(ample), rel=1e-2)
+    assert tight.summary["engine"]["workers"] < ample.summary["engine"]["workers"]
