@@ -14,8 +14,8 @@ _HOMES = {
     "experiment.hosting": "Hosts",
     "results.result": "Result",
     "settings.errors": "Diverged FedloomError Refused",
-    "core.api": "Algorithm Batch Client Context Field Grad Hooks Inbox Message Output Part Server State "
-    "Visit Weights Work register setting",
+    "core.api": "Algorithm Batch Client Context Field Grad Hooks Inbox Message Network Output Part "
+    "Server State Visit Weights Work register setting",
 }
 _HOME = {name: home for home, names in _HOMES.items() for name in names.split()}
 

@@ -81,9 +81,3 @@ def path(simulation, *, personal=False, limit=True):
     """θ after the first round, after the second, and once it has settled."""
     stages = (simulation.advance(rounds) for rounds in (1, 1, 100)[: 2 + limit])
     return [x for each in stages for x in (scalars(each.personal) if personal else [scalar(each.weights)])]
-
-
-def normed(shape, classes):
-    """With BatchNorm, in a block that has no name."""
-    block = nn.Sequential(nn.Linear(shape[0], 8), nn.BatchNorm1d(8), nn.Tanh())
-    return nn.Sequential(block, nn.Linear(8, classes)).double()

@@ -3,30 +3,67 @@
 A table is a record of `rows` (classes × width) and `present`, which is 1 for each class that has a row.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
-from fedloom.core.api import State
+from fedloom.core import api as fl
 
-Table = State
+Table = fl.State
 
 
 def empty_table(classes: int, width: int, dtype: torch.dtype) -> Table:
     return Table(rows=torch.zeros(classes, width, dtype=dtype), present=torch.zeros(classes, dtype=dtype))
 
 
+def one_hot(labels: Tensor, classes: int, dtype: torch.dtype) -> Tensor:
+    return (labels[:, None] == torch.arange(classes, device=labels.device)).to(dtype)
+
+
+def own_rows(labels: Tensor, rows: Tensor) -> Tensor:
+    """`rows[labels]`, as a product, which the engine compiles."""
+    return one_hot(labels, len(rows), rows.dtype) @ rows
+
+
 def class_sums(values: Tensor, labels: Tensor, classes: int) -> Tensor:
     """The sum of the rows of `values` in each class."""
-    return (labels == torch.arange(classes, device=labels.device)[:, None]).to(values.dtype) @ values
+    return one_hot(labels, classes, values.dtype).T @ values
+
+
+def class_means(sums: Tensor, counts: Tensor) -> Table:
+    return Table(rows=sums / counts.clamp(min=1)[:, None], present=(counts > 0).to(sums.dtype))
+
+
+def prototypes(values: Tensor, ctx: fl.Visit) -> Table:
+    """The class means of a row per training sample."""
+    return class_means(class_sums(values, ctx.labels, len(ctx.counts)), ctx.counts)
+
+
+def tallied(work: fl.Work, values: Tensor, labels: Tensor) -> fl.Work:
+    """`work` with a batch added to its `sums` and `counts` per class."""
+    marks = one_hot(labels, len(work.counts), values.dtype)
+    return work.replace(sums=work.sums + marks.T @ values, counts=work.counts + marks.sum(0))
+
+
+def fill(table: Table, spare: Table) -> Table:
+    """`table`, with the rows that it lacks taken from `spare`."""
+    rows = torch.where(table.present[:, None] > 0, table.rows, spare.rows)
+    return Table(rows=rows, present=torch.maximum(table.present, spare.present))
 
 
 def merge(table: Table, sums: Tensor, counts: Tensor) -> Table:
     """Class means where `counts` has samples; the other classes keep their rows."""
-    held = counts > 0
-    rows = torch.where(held[:, None], sums / counts.clamp(min=1)[:, None], table.rows)
-    return Table(rows=rows, present=torch.where(held, 1, table.present))
+    return fill(class_means(sums, counts), table)
 
 
 def pull(features: Tensor, labels: Tensor, table: Table) -> Tensor:
     """The mean squared distance per element to each sample's prototype; a class with no row adds 0."""
-    return ((features - table.rows[labels]).square() * table.present[labels, None]).mean()
+    return (
+        (features - own_rows(labels, table.rows)).square() * own_rows(labels, table.present[:, None])
+    ).mean()
+
+
+def nearness(features: Tensor, table: Table) -> Tensor:
+    """Logits: minus the squared distance to each prototype, and −∞ for a class that has none."""
+    return torch.where(table.present > 0, -(features[:, None] - table.rows).square().sum(2), -math.inf)

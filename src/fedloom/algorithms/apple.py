@@ -13,53 +13,32 @@ import math
 import torch
 from torch import Tensor
 
-from fedloom.core.api import (
-    Batch,
-    Client,
-    Context,
-    Field,
-    Grad,
-    Inbox,
-    Message,
-    Refused,
-    Server,
-    State,
-    Visit,
-    Weights,
-    Work,
-    register,
-    setting,
-)  # fmt: skip
-
-MAX_CLIENTS = 10_000
+from fedloom.core import api as fl
 
 
-class Apple(Client):
-    core_lr: float | None = setting(None, "Learning rate of the core; by default clients × lr.", gt=0)
-    mix_lr: float = setting(0.001, "Learning rate of the mixing weights.", ge=0)
-    mu: float = setting(0.1, "Pull of the mixing weights towards the clients' shares.", ge=0)
-    span: float = setting(0.1, "Share of the rounds over which that pull fades.", ge=0, le=1)
+class Apple(fl.Client):
+    core_lr: float | None = fl.setting(None, "Learning rate of the core; by default clients × lr.", gt=0)
+    mix_lr: float = fl.setting(0.001, "Learning rate of the mixing weights.", ge=0)
+    mu: float = fl.setting(0.1, "Pull of the mixing weights towards the clients' shares.", ge=0)
+    span: float = fl.setting(0.1, "Share of the rounds over which that pull fades.", ge=0, le=1)
 
-    uploads = {"core": Field("update", "each")}
+    uploads = {"core": fl.Field("update", "each")}
 
     def check(self) -> None:
-        if self.run.clients > MAX_CLIENTS:
-            raise Refused(
-                f"APPLE mixes every client's model at each step. Use at most {MAX_CLIENTS} clients."
-            )
+        self.needs_pairs(self.run.clients)
 
-    def init(self, message: Message, ctx: Visit) -> State:
-        return State(core=self.initial.params, mix=self.shares(ctx), personal=self.initial)
+    def init(self, message: fl.Message, ctx: fl.Visit) -> fl.State:
+        return fl.State(core=self.initial.params, mix=self.shares(ctx), personal=self.initial)
 
-    def shares(self, ctx: Visit) -> Tensor:
+    def shares(self, ctx: fl.Visit) -> Tensor:
         return torch.tensor(ctx.sizes / ctx.sizes.sum(), dtype=self.net.dtype)
 
-    def receive(self, message: Message, state: State, ctx: Visit) -> Work:
+    def receive(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> fl.Work:
         # The client's own slot among the others holds zeros, so that one step serves every client.
         zeros = state.core.zeros()
         others = [message.cores.get(client, zeros) for client in range(len(ctx.sizes))]
         fading, t = int(self.span * (self.run.horizon or 0) + 1e-9), ctx.round - 1
-        work = Work(
+        work = fl.Work(
             weights=state.personal,
             core=state.core,
             others=zeros.map(lambda _, *tensors: torch.stack(tensors).view(len(others), -1), *others),
@@ -70,14 +49,14 @@ class Apple(Client):
         )
         return self.mixture(work)
 
-    def mixture(self, work: Work) -> Work:
+    def mixture(self, work: fl.Work) -> fl.Work:
         others = work.core.map(lambda core, stack: (work.mix[None] @ stack).view_as(core), work.others)
         return work.replace(weights=work.weights | others + (work.mix * work.own).sum() * work.core)
 
-    def train(self, work: Work, ctx: Visit) -> Work:
+    def train(self, work: fl.Work, ctx: fl.Visit) -> fl.Work:
         return ctx.fit(work, lr=ctx.decay * (self.core_lr or len(ctx.sizes) * self.run.lr))
 
-    def step(self, work: Work, batch: Batch, grad: Grad) -> Work:
+    def step(self, work: fl.Work, batch: fl.Batch, grad: fl.Grad) -> fl.Work:
         grads, work = grad(work, batch)
         slopes = sum((work.others[name] @ g.reshape(-1, 1))[:, 0] for name, g in grads.items())
         slopes += work.own * grads.dot(work.core) + work.pull * (work.mix - work.shares)
@@ -85,28 +64,28 @@ class Apple(Client):
         mix = work.mix - self.mix_lr * slopes
         return self.mixture(stepped.replace(weights=work.weights, core=stepped.weights, mix=mix))
 
-    def upload(self, work: Work, ctx: Visit) -> Message:
+    def upload(self, work: fl.Work, ctx: fl.Visit) -> fl.Message:
         ctx.log(own_weight=work.mix[ctx.client])
-        return Message(core=work.core)
+        return fl.Message(core=work.core)
 
-    def keep(self, work: Work, state: State, ctx: Visit) -> State:
-        return State(core=work.core, mix=work.mix, personal=work.weights)
+    def keep(self, work: fl.Work, state: fl.State, ctx: fl.Visit) -> fl.State:
+        return fl.State(core=work.core, mix=work.mix, personal=work.weights)
 
-    def scored(self, message: Message, state: State, ctx: Visit) -> dict[str, Work]:
-        return {"personal": Work(weights=state.personal)}
+    def scored(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> dict[str, fl.Work]:
+        return {"personal": fl.Work(weights=state.personal)}
 
 
-class AppleServer(Server):
-    def init(self, weights: Weights, census: dict[int, Message], ctx: Context) -> State:
-        return State(cores=dict.fromkeys(range(len(ctx.sizes)), weights.params))
+class AppleServer(fl.Server):
+    def init(self, weights: fl.Weights, census: dict[int, fl.Message], ctx: fl.Context) -> fl.State:
+        return fl.State(cores=dict.fromkeys(range(len(ctx.sizes)), weights.params))
 
-    def send(self, state: State, client: int, ctx: Context) -> Message:
+    def send(self, state: fl.State, client: int, ctx: fl.Context) -> fl.Message:
         if ctx.scoring:
-            return Message()
-        return Message(cores={other: core for other, core in state.cores.items() if other != client})
+            return fl.Message()
+        return fl.Message(cores={other: core for other, core in state.cores.items() if other != client})
 
-    def aggregate(self, state: State, inbox: Inbox, ctx: Context) -> State:
-        return State(cores=state.cores | inbox.core)
+    def aggregate(self, state: fl.State, inbox: fl.Inbox, ctx: fl.Context) -> fl.State:
+        return fl.State(cores=state.cores | inbox.core)
 
 
-register("apple", Apple, AppleServer, family="personal aggregation", paper="Luo and Wu, IJCAI 2022")
+fl.register("apple", Apple, AppleServer, family="personal aggregation", paper="Luo and Wu, IJCAI 2022")

@@ -11,41 +11,30 @@ Departure: the first fit of W ends after 100 epochs at most.
 import numpy as np
 import torch
 
-from fedloom.core.api import (
-    Batch,
-    Client,
-    Grad,
-    Message,
-    Output,
-    State,
-    Visit,
-    Work,
-    register,
-    setting,
-)  # fmt: skip
+from fedloom.core import api as fl
 
 WINDOW, SETTLED, MAX_EPOCHS = 10, 0.1, 100
 
 
-class FedAla(Client):
-    blend_lr: float = setting(1.0, "Learning rate of the blend.", ge=0)
-    sample: float = setting(
+class FedAla(fl.Client):
+    blend_lr: float = fl.setting(1.0, "Learning rate of the blend.", ge=0)
+    sample: float = fl.setting(
         80.0, "Percentage of the training data on which the blend is learned.", gt=0, le=100
     )
-    top: int = setting(2, "Parameter tensors that are blended, counted from the output.", ge=1)
+    top: int = fl.setting(2, "Parameter tensors that are blended, counted from the output.", ge=1)
 
     def top_names(self) -> list[str]:
         return self.net.in_order[-self.top :]
 
-    def receive(self, message: Message, state: State, ctx: Visit) -> Work:
+    def receive(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> fl.Work:
         if "own" not in state:
-            return Work(weights=message.weights)
+            return fl.Work(weights=message.weights)
         gap = message.weights.only(state.own) - state.own
         blend = state.get("blend", gap.map(torch.ones_like))
-        work = Work(weights=message.weights | state.own + gap * blend, own=state.own, gap=gap, blend=blend)
+        work = fl.Work(weights=message.weights | state.own + gap * blend, own=state.own, gap=gap, blend=blend)
         losses: list[float] = []
 
-        def settled(work: Work) -> bool:
+        def settled(work: fl.Work) -> bool:
             losses.append(work.tally.last.item())
             return len(losses) > WINDOW and bool(np.std(losses[-WINDOW:]) < SETTLED)
 
@@ -63,26 +52,26 @@ class FedAla(Client):
             frozen={"received": message.weights} if head_only else None,  # the base is constant: run it once
             forward=self.head_forward if head_only else None,
         )
-        return Work(weights=work.weights, blend=work.blend)
+        return fl.Work(weights=work.weights, blend=work.blend)
 
-    def head_forward(self, work: Work, batch: Batch) -> Output:
+    def head_forward(self, work: fl.Work, batch: fl.Batch) -> fl.Output:
         return batch.received.replace(logits=self.net.head(work.weights, batch.received.features))
 
-    def blend_step(self, work: Work, batch: Batch, grad: Grad) -> Work:
+    def blend_step(self, work: fl.Work, batch: fl.Batch, grad: fl.Grad) -> fl.Work:
         grads, work = grad(work, batch)
         blend = (work.blend - work.lr * grads * work.gap).map(lambda tensor: tensor.clamp(0, 1))
         return work.replace(blend=blend, weights=work.weights | work.own + work.gap * blend)
 
-    def train(self, work: Work, ctx: Visit) -> Work:
-        return work.replace(weights=ctx.fit(Work(weights=work.weights)).weights)
+    def train(self, work: fl.Work, ctx: fl.Visit) -> fl.Work:
+        return work.replace(weights=ctx.fit(fl.Work(weights=work.weights)).weights)
 
-    def keep(self, work: Work, state: State, ctx: Visit) -> State:
-        state = State(own=work.weights.only(self.top_names()))
+    def keep(self, work: fl.Work, state: fl.State, ctx: fl.Visit) -> fl.State:
+        state = fl.State(own=work.weights.only(self.top_names()))
         return state.replace(blend=work.blend) if "blend" in work else state
 
-    def scored(self, message: Message, state: State, ctx: Visit) -> dict[str, Work]:
+    def scored(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> dict[str, fl.Work]:
         personal = self.receive(message, state, ctx).weights
-        return {"global": Work(weights=message.weights), "personal": Work(weights=personal)}
+        return {"global": fl.Work(weights=message.weights), "personal": fl.Work(weights=personal)}
 
 
-register("fedala", FedAla, family="personal aggregation", paper="Zhang et al., AAAI 2023")
+fl.register("fedala", FedAla, family="personal aggregation", paper="Zhang et al., AAAI 2023")

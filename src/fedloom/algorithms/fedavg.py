@@ -5,6 +5,6 @@ Each selected client trains the global model w on its own data; w ← Σ n_i θ_
 The base classes already do exactly this.
 """
 
-from fedloom.core.api import register
+from fedloom.core import api as fl
 
-register("fedavg", family="global", paper="McMahan et al., AISTATS 2017")
+fl.register("fedavg", family="global", paper="McMahan et al., AISTATS 2017")

@@ -14,70 +14,50 @@ import torch
 from torch import Tensor
 
 from fedloom.algorithms._prototypes import class_sums, empty_table, merge, pull
-from fedloom.core.api import (
-    Batch,
-    Client,
-    Context,
-    Field,
-    Inbox,
-    Message,
-    Output,
-    Refused,
-    Server,
-    State,
-    Visit,
-    Weights,
-    Work,
-    register,
-    setting,
-)  # fmt: skip
+from fedloom.core import api as fl
 
 SMALLEST_WEIGHT = 0.001
-MAX_COHORT = 10_000
 
 
-class FedPac(Client):
-    lam: float = setting(1.0, "Weight of the pull towards the global prototypes.", ge=0)
-    head_lr: float = setting(0.1, "Learning rate of the head.", ge=0)
+class FedPac(fl.Client):
+    lam: float = fl.setting(1.0, "Weight of the pull towards the global prototypes.", ge=0)
+    head_lr: float = fl.setting(0.1, "Learning rate of the head.", ge=0)
 
     uploads = {
-        "weights": Field("update", "weighted"),
-        "head": Field("update", "each"),
-        "sums": Field("statistic", "sum"),
-        "counts": Field("statistic", "sum"),
-        "moments": Field("statistic", "each"),
-        "variance": Field("statistic", "each"),
+        "weights": fl.Field("update", "weighted"),
+        "head": fl.Field("update", "each"),
+        "sums": fl.Field("statistic", "sum"),
+        "counts": fl.Field("statistic", "sum"),
+        "moments": fl.Field("statistic", "each"),
+        "variance": fl.Field("statistic", "each"),
     }
 
     def shared(self) -> Collection[str]:
         return self.net.base_names
 
-    def receive(self, message: Message, state: State, ctx: Visit) -> Work:
+    def receive(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> fl.Work:
         weights = super().receive(message, state, ctx).weights | message.head
-        return Work(weights=weights, prototypes=message.prototypes)
+        return fl.Work(weights=weights, prototypes=message.prototypes)
 
-    def train(self, work: Work, ctx: Visit) -> Work:
-        features = ctx.sweep(Work(weights=work.weights)).features
+    def train(self, work: fl.Work, ctx: fl.Visit) -> fl.Work:
+        features = ctx.sweep(fl.Work(weights=work.weights)).features
         moments = class_sums(features, ctx.labels, self.net.classes) / ctx.samples
         variance = (features.square().sum(1).mean() - moments.square().sum()) / ctx.samples
         work = ctx.fit(work, trainable=self.net.head_names, epochs=1, lr=self.head_lr)
         work = ctx.fit(work, trainable=self.net.base_names, loss=self.aligned)
         return work.replace(moments=moments, variance=variance)
 
-    def aligned(self, output: Output, batch: Batch, work: Work) -> Tensor:
+    def aligned(self, output: fl.Output, batch: fl.Batch, work: fl.Work) -> Tensor:
         return self.loss(output, batch, work) + self.lam * pull(output.features, batch.y, work.prototypes)
 
-    def upload(self, work: Work, ctx: Visit) -> Message:
-        return (
-            super()
-            .upload(work, ctx)
-            .replace(
-                head=work.weights.only(self.net.head_names),
-                sums=class_sums(ctx.sweep(Work(weights=work.weights)).features, ctx.labels, self.net.classes),
-                counts=ctx.counts,
-                moments=work.moments,
-                variance=work.variance,
-            )
+    def upload(self, work: fl.Work, ctx: fl.Visit) -> fl.Message:
+        return fl.Message(
+            weights=work.weights.only(self.shared()),
+            head=work.weights.only(self.net.head_names),
+            sums=class_sums(ctx.sweep(fl.Work(weights=work.weights)).features, ctx.labels, self.net.classes),
+            counts=ctx.counts,
+            moments=work.moments,
+            variance=work.variance,
         )
 
 
@@ -96,32 +76,31 @@ def head_weights(own: int, products: np.ndarray, variances: np.ndarray) -> np.nd
     return x / x.sum() if x.any() else alone
 
 
-class FedPacServer(Server):
-    combine: bool = setting(True, "Combine the heads of similar clients.")
+class FedPacServer(fl.Server):
+    combine: bool = fl.setting(True, "Combine the heads of similar clients.")
 
     def check(self) -> None:
-        if self.combine and self.run.join * self.run.clients > MAX_COHORT:
-            raise Refused(f"FedPAC compares all pairs of clients. Let at most {MAX_COHORT} join a round.")
+        self.needs_pairs(self.combine * self.run.join * self.run.clients)
 
-    def init(self, weights: Weights, census: dict[int, Message], ctx: Context) -> State:
-        return State(
+    def init(self, weights: fl.Weights, census: dict[int, fl.Message], ctx: fl.Context) -> fl.State:
+        return fl.State(
             weights=weights,
             prototypes=empty_table(self.net.classes, self.net.width, self.net.dtype),
             heads={},
         )
 
-    def send(self, state: State, client: int, ctx: Context) -> Message:
-        return Message(
-            weights=state.weights, prototypes=state.prototypes, head=state.heads.get(client, Weights())
+    def send(self, state: fl.State, client: int, ctx: fl.Context) -> fl.Message:
+        return fl.Message(
+            weights=state.weights, prototypes=state.prototypes, head=state.heads.get(client, fl.Weights())
         )
 
-    def aggregate(self, state: State, inbox: Inbox, ctx: Context) -> State:
+    def aggregate(self, state: fl.State, inbox: fl.Inbox, ctx: fl.Context) -> fl.State:
         heads = state.heads | self.combined(inbox) if self.combine else {}
-        return State(
+        return fl.State(
             weights=inbox.weights, prototypes=merge(state.prototypes, inbox.sums, inbox.counts), heads=heads
         )
 
-    def combined(self, inbox: Inbox) -> dict[int, Weights]:
+    def combined(self, inbox: fl.Inbox) -> dict[int, fl.Weights]:
         moments = torch.stack([*inbox.moments.values()]).flatten(1).double()
         moments -= moments.mean(0)  # Q depends on differences only; centring keeps them exact
         products, variances = (
@@ -136,4 +115,4 @@ class FedPacServer(Server):
         return combined
 
 
-register("fedpac", FedPac, FedPacServer, family="split model", paper="Xu, Tong and Huang, ICLR 2023")
+fl.register("fedpac", FedPac, FedPacServer, family="split model", paper="Xu, Tong and Huang, ICLR 2023")

@@ -4,17 +4,17 @@ Networks", MLSys 2020.
 FedAvg with the local loss ℓ(θ) + (μ/2)‖θ − w‖², where w is the global model as received.
 """
 
-from fedloom.core.api import Client, Message, State, Visit, Weights, Work, register, setting
+from fedloom.core import api as fl
 
 
-class FedProx(Client):
-    mu: float = setting(0.1, "Weight of the proximal term.", ge=0)
+class FedProx(fl.Client):
+    mu: float = fl.setting(0.1, "Weight of the proximal term.", ge=0)
 
-    def receive(self, message: Message, state: State, ctx: Visit) -> Work:
-        return Work(weights=message.weights, anchor=message.weights)
+    def receive(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> fl.Work:
+        return fl.Work(weights=message.weights, anchor=message.weights)
 
-    def correct(self, grads: Weights, work: Work) -> Weights:
+    def correct(self, grads: fl.Weights, work: fl.Work) -> fl.Weights:
         return grads + self.mu * (work.weights - work.anchor)
 
 
-register("fedprox", FedProx, family="global", paper="Li et al., MLSys 2020")
+fl.register("fedprox", FedProx, family="global", paper="Li et al., MLSys 2020")

@@ -10,29 +10,29 @@ client's first round has no previous model, and so no contrastive term.
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, softplus
 
-from fedloom.core.api import Batch, Client, Message, Output, State, Visit, Work, register, setting
+from fedloom.core import api as fl
 
 
-class Moon(Client):
-    mu: float = setting(1.0, "Weight of the contrastive term.", ge=0)
-    tau: float = setting(0.5, "Temperature of the cosines.", gt=0)
+class Moon(fl.Client):
+    mu: float = fl.setting(1.0, "Weight of the contrastive term.", ge=0)
+    tau: float = fl.setting(0.5, "Temperature of the cosines.", gt=0)
 
-    def receive(self, message: Message, state: State, ctx: Visit) -> Work:
-        return Work(weights=message.weights, previous=state.get("base"))
+    def receive(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> fl.Work:
+        return fl.Work(weights=message.weights, previous=state.get("base"))
 
-    def train(self, work: Work, ctx: Visit) -> Work:
+    def train(self, work: fl.Work, ctx: fl.Visit) -> fl.Work:
         if work.previous is None:
             return ctx.fit(work)
         frozen = {"received": work.weights, "previous": work.weights | work.previous}
-        return ctx.fit(Work(weights=work.weights), frozen=frozen, loss=self.contrastive)
+        return ctx.fit(fl.Work(weights=work.weights), frozen=frozen, loss=self.contrastive)
 
-    def contrastive(self, output: Output, batch: Batch, work: Work) -> Tensor:
+    def contrastive(self, output: fl.Output, batch: fl.Batch, work: fl.Work) -> Tensor:
         towards = cosine_similarity(output.features, batch.received.features)
         away = cosine_similarity(output.features, batch.previous.features)
         return self.loss(output, batch, work) + self.mu * softplus((away - towards) / self.tau).mean()
 
-    def keep(self, work: Work, state: State, ctx: Visit) -> State:
-        return State(base=work.weights.only(self.net.base_names))
+    def keep(self, work: fl.Work, state: fl.State, ctx: fl.Visit) -> fl.State:
+        return fl.State(base=work.weights.only(self.net.base_names))
 
 
-register("moon", Moon, family="global", paper="Li, He and Song, CVPR 2021")
+fl.register("moon", Moon, family="global", paper="Li, He and Song, CVPR 2021")

@@ -29,9 +29,12 @@ class Context:
         """The clients that can train: the N of the papers."""
         return np.flatnonzero(self.sizes).tolist()
 
-    def rng(self, purpose: str) -> np.random.Generator:
-        """A generator that depends on the seed, the round, the client and `purpose`, and on nothing else."""
-        return stream(self.run.seed, self.round, self.client, purpose)
+    def rng(self, purpose: str, *, every_round: bool = False) -> np.random.Generator:
+        """A generator that depends on the seed, the round, the client and `purpose`, and on nothing else.
+
+        With `every_round` it is the same in all rounds.
+        """
+        return stream(self.run.seed, None if every_round else self.round, self.client, purpose)
 
     def log(self, **scalars: float | Tensor) -> None:
         """Record numbers in the run's scalars.csv."""

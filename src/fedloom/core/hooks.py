@@ -11,7 +11,10 @@ from torch import Tensor, nn
 from fedloom.core.network import Network, Part
 from fedloom.core.streams import derive, seeded
 from fedloom.core.weights import Weights
+from fedloom.settings.errors import Refused
 from fedloom.settings.run import RunSettings
+
+MAX_PAIRED = 10_000
 
 
 def setting(default: Any, description: str, **bounds: Any) -> Any:
@@ -70,6 +73,17 @@ class Hooks:
         nets = (part for part in vars(self).values() if isinstance(part, Network))
         net = next((net for net in nets if net.names <= set(weights)), None)
         return {**net.state_dict(weights), **weights.without(net.names)} if net else dict(weights)
+
+    def needs_sgd(self, *, momentum: bool = False) -> None:
+        """For `check`: refuse an optimiser for which the method's formulas do not hold."""
+        if self.run.optimizer != "sgd" or (self.run.momentum and not momentum):
+            kind = "SGD" if momentum else "SGD without momentum"
+            raise Refused(f"This algorithm is defined for {kind} only. Leave out optimizer and momentum.")
+
+    def needs_pairs(self, clients: float) -> None:
+        """For `check`: refuse more clients than can be compared pair by pair."""
+        if clients > MAX_PAIRED:
+            raise Refused(f"This algorithm compares all pairs of clients. Use at most {MAX_PAIRED:,}.")
 
     def check(self) -> None:
         """Raise `Refused` if the method cannot be right with this model or these settings."""

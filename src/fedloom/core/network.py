@@ -122,6 +122,19 @@ class Network(Part):
         return self.names_under(self.head_path)
 
     @property
+    def linear_head(self) -> tuple[str, ...]:
+        """The names of the head's weight and, if it has one, its bias."""
+        names = sorted(self.head_names, key=lambda name: -self.initial[name].ndim)
+        if not names or not isinstance(self.module.get_submodule(self.head_path or ""), nn.Linear):
+            raise Refused("This algorithm needs a head that is one trainable nn.Linear. Name it with `head`.")
+        return tuple(names)
+
+    def last_layers(self, count: int) -> frozenset[str]:
+        """The weights of the head and of the `count` − 1 layers before it."""
+        before = [path for path in self.layers if not self.names_under(path) <= self.head_names][::-1]
+        return self.head_names.union(*map(self.names_under, before[: count - 1])) if count else frozenset()
+
+    @property
     def in_order(self) -> list[str]:
         """The names of the parameters that take part, from the input to the output."""
         place = {path: index for index, path in enumerate(self.layers)}

@@ -24,9 +24,24 @@ def decay(run: RunSettings, round: int) -> float:
 def start(run: RunSettings, trainable: Weights) -> Record:
     """The optimiser's state before its first step."""
     if run.optimizer == "adam":
-        count = next(iter(trainable.values()), torch.empty(0)).new_zeros(())
-        return Record(mean=trainable.zeros(), square=trainable.zeros(), count=count)
+        return start_adam(trainable)
     return Record(velocity=trainable.zeros()) if run.momentum else Record()
+
+
+def start_adam(trainable: Weights) -> Record:
+    count = next(iter(trainable.values()), torch.empty(0)).new_zeros(())
+    return Record(mean=trainable.zeros(), square=trainable.zeros(), count=count)
+
+
+def adam(grads: Weights, state: Record) -> tuple[Weights, Record]:
+    """Adam's direction, and its next state."""
+    count = state.count + 1
+    mean = BETA1 * state.mean.only(grads) + (1 - BETA1) * grads
+    square = BETA2 * state.square.only(grads) + (1 - BETA2) * grads * grads
+    # -expm1(n log b) is 1 - b**n, without the cancellation that float32 would suffer.
+    first, second = (-torch.expm1(count * math.log(beta)) for beta in (BETA1, BETA2))
+    direction = mean / first / (square.map(torch.sqrt) / second.sqrt() + EPSILON)
+    return direction, Record(mean=state.mean | mean, square=state.square | square, count=count)
 
 
 def descend(run: RunSettings, work: Work, grads: Weights) -> Work:
@@ -35,13 +50,7 @@ def descend(run: RunSettings, work: Work, grads: Weights) -> Work:
     if run.weight_decay:
         grads += run.weight_decay * work.weights.only(grads)
     if run.optimizer == "adam":
-        count = state.count + 1
-        mean = BETA1 * state.mean.only(grads) + (1 - BETA1) * grads
-        square = BETA2 * state.square.only(grads) + (1 - BETA2) * grads * grads
-        state = Record(mean=state.mean | mean, square=state.square | square, count=count)
-        # -expm1(n log b) is 1 - b**n, without the cancellation that float32 would suffer.
-        first, second = (-torch.expm1(count * math.log(beta)) for beta in (BETA1, BETA2))
-        grads = mean / first / (square.map(torch.sqrt) / second.sqrt() + EPSILON)
+        grads, state = adam(grads, state)
     elif run.momentum:
         grads = run.momentum * state.velocity.only(grads) + grads
         state = Record(velocity=state.velocity | grads)

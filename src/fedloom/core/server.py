@@ -14,7 +14,7 @@ from fedloom.core.weights import Weights
 class Server(Hooks):
     """Hooks are pure: they return new values and change none that they are given."""
 
-    loses_clients: ClassVar[bool] = True  # False for a method to which drop-outs do not apply
+    federated: ClassVar[bool] = True  # False for a baseline with no network, so no drop-outs and no bytes
 
     def init(self, weights: Weights, census: dict[int, Message], ctx: Context) -> State:
         """The state before round 1, from the shared part of the initial model."""

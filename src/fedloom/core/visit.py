@@ -54,6 +54,16 @@ class Visit(Context):
             net.dtype
         )
 
+    def pool(self) -> None:
+        """Take over every member's training samples, as the centralised baseline does."""
+        self._own = np.concatenate([self._table.data.train[client] for client in self.members])
+        self.samples = len(self._own)
+
+    def draw(self, batches: int, rng: np.random.Generator) -> np.ndarray:
+        """The rows of some independent random batches."""
+        size = min(self.run.batch_size, self.samples)
+        return np.array([rng.choice(self.samples, size, replace=False) for _ in range(batches)])
+
     def batch(self, rows: np.ndarray) -> Batch:
         """Those training samples, ready for the model. The axes of `rows` lead."""
         return Batch(x=self._table.decode(self._table.x(self._own[rows])), y=self._table.y(self._own[rows]))
@@ -114,7 +124,7 @@ class Visit(Context):
             changes = (
                 draw_changes(run.augment, len(own), self.rng(f"augment {epoch}")) if augmenting else None
             )
-            for places in self._batches(order):
+            for places in self._batches(order, training and hooks.net.batch_norm):
                 feed = Batch(x=self._table.x(own[places]), y=self._table.y(own[places]))
                 if changes is not None:  # the reference models must see the images that the model sees
                     feed = feed.replace(x=augment(feed.x, changes[places]))
@@ -173,12 +183,12 @@ class Visit(Context):
     def _through(self, references: Mapping[str, Work], sweep: Callable[..., Output]) -> dict[str, Output]:
         return {name: sweep(self._hooks.net.evaluate, work) for name, work in references.items()}
 
-    def _batches(self, order: np.ndarray) -> Iterator[np.ndarray]:
+    def _batches(self, order: np.ndarray, batch_norm: bool) -> Iterator[np.ndarray]:
         """Arrays of (steps, batch size). A last single sample is left out if it would meet BatchNorm."""
         size = self.run.batch_size
         whole, rest = np.split(order, [len(order) // size * size])
         yield from self._chunks(whole.reshape(-1, size))
-        if len(rest) > (1 if self._hooks.net.batch_norm and len(whole) else 0):
+        if len(rest) > (1 if batch_norm and len(whole) else 0):
             yield rest[None]
 
     def _chunks(self, batches: np.ndarray) -> Iterator[np.ndarray]:

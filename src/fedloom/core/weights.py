@@ -112,6 +112,21 @@ class Weights(Mapping[str, Tensor]):
         """Scale down to a norm of at most `limit`."""
         return self * (limit / self.norm()).clamp(max=1)
 
+    def toward(self, other: "Weights", share: Scalar) -> "Weights":
+        """The parameters moved a `share` of the way to `other`, with the buffers of `other`."""
+        return (self + share * (other - self)) | other.buffers
+
+    def gradient(self, loss: Callable[["Weights"], Tensor]) -> "Weights":
+        """The gradient of `loss` at these parameters, for a server. A client's step uses `grad`."""
+        live = self.map(lambda tensor: tensor.detach().requires_grad_())
+        found = torch.autograd.grad(loss(live), [*live._params.values()], materialize_grads=True)
+        return Weights(dict(zip(self._params, found, strict=True)))
+
+    def unflat(self, vector: Tensor) -> "Weights":
+        """The inverse of `flat`: these weights, with their parameters read from `vector`."""
+        parts = iter(vector.split([tensor.numel() for tensor in self._params.values()]))
+        return self.map(lambda tensor: next(parts).view(tensor.shape))
+
     def flat(self) -> Tensor:
         """The parameters end to end."""
         return torch.cat([tensor.flatten() for tensor in self._params.values()])

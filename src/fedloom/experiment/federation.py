@@ -84,7 +84,7 @@ class Federation:
     def train(self, state: State, log: Log) -> State:
         ctx = Context(self.run, log.round, self._sizes)
         ctx.selected = selected = self.server.select(state, self._members, ctx)
-        lost = ctx.rng("drop").random(len(selected)) < self.run.drop_rate * self.server.loses_clients
+        lost = ctx.rng("drop").random(len(selected)) < self.run.drop_rate * self.server.federated
         for client in np.asarray(selected)[
             lost
         ].tolist():  # it is sent the model, and is not heard from again
@@ -107,6 +107,8 @@ class Federation:
                 state = self.server.aggregate(state, totals.inbox(), ctx)
             if not finite(state.get("weights")):
                 raise Diverged(log.round, "the server's weights are", self.run.lr)
+        if not self.server.federated:
+            log.costs["bytes_up"] = log.costs["bytes_down"] = 0
         log.note(None, ctx.scalars)
         return state
 

@@ -1,0 +1,40 @@
+"""What FML and FedKD share: each client trains a private model and a shared one side by side."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from fedloom.core import api as fl
+
+
+class Mutual(fl.Client):
+    mixed = "yes"
+    mentee: fl.Network  # the shared model, which is the run's `model`
+
+    def parts(self) -> Mapping[str, Any]:
+        return {"mentee": self.common}
+
+    def shared(self) -> Collection[str]:
+        return self.mentee.names
+
+    def forward(self, work: fl.Work, batch: fl.Batch) -> fl.Output:
+        return (
+            super()
+            .forward(work, batch)
+            .replace(mentee=self.mentee(work.weights, batch.x, train=work.training))
+        )
+
+    def clipped(self, grads: fl.Weights, limit: float | None, *parts: fl.Part) -> fl.Weights:
+        """Each model's gradient, clipped on its own."""
+        for part in (self.net, self.mentee, *parts) if limit else ():
+            grads |= grads.only(part.names).clip(limit or 0)
+        return grads
+
+    def scored(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> dict[str, fl.Work]:
+        personal = fl.Work(weights=state.private.only(self.net.names))
+        return {"global": fl.Work(weights=message.weights), "personal": personal}
+
+    def predict(self, work: fl.Work, batch: fl.Batch) -> Tensor:
+        net = self.net if self.net.names <= set(work.weights) else self.mentee
+        return net(work.weights, batch.x, train=work.training).logits

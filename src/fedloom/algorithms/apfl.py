@@ -1,0 +1,43 @@
+"""APFL: Deng, Kamani and Mahdavi, "Adaptive Personalized Federated Learning", arXiv 2020.
+
+FedAvg, and beside it a local model v. The personal model is the mixture of parameters αv + (1 − α)θ. With ḡ
+its gradient, each batch gives v ← v − ηα·ḡ and α ← clamp(α − η⟨v − θ, ḡ⟩, 0, 1).
+"""
+
+import torch
+
+from fedloom.core import api as fl
+
+
+class Apfl(fl.Client):
+    alpha: float = fl.setting(0.5, "The local model's share of the mixture, at first.", ge=0, le=1)
+    adapt: bool = fl.setting(True, "Learn each client's share.")
+
+    def check(self) -> None:
+        self.needs_sgd()
+
+    def init(self, message: fl.Message, ctx: fl.Visit) -> fl.State:
+        return fl.State(own=message.weights, alpha=torch.tensor(self.alpha, dtype=self.net.dtype))
+
+    def receive(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> fl.Work:
+        return state.replace(weights=message.weights)
+
+    def mixture(self, work: fl.Work) -> fl.Work:
+        return work.replace(weights=work.weights.toward(work.own, work.alpha))
+
+    def step(self, work: fl.Work, batch: fl.Batch, grad: fl.Grad) -> fl.Work:
+        slope, mixed = grad(self.mixture(work), batch)
+        own = self.descend(work.replace(weights=work.own), work.alpha * slope).weights | mixed.weights.buffers
+        alpha = (work.alpha - self.adapt * work.lr * slope.dot(work.own - work.weights)).clamp(0, 1)
+        return super().step(work, batch, grad).replace(own=own, alpha=alpha)
+
+    def keep(self, work: fl.Work, state: fl.State, ctx: fl.Visit) -> fl.State:
+        ctx.log(alpha=work.alpha)
+        return fl.State(own=work.own, alpha=work.alpha)
+
+    def scored(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> dict[str, fl.Work]:
+        personal = self.mixture(self.receive(message, state, ctx)).weights
+        return {"global": fl.Work(weights=message.weights), "personal": fl.Work(weights=personal)}
+
+
+fl.register("apfl", Apfl, family="personal model", paper="Deng, Kamani and Mahdavi, arXiv 2020")

@@ -1,0 +1,24 @@
+"""Centralized: the baseline that pools the data. A round is one pass over all clients' training samples,
+shuffled as one set. Selection and drop-outs do not apply, and nothing is sent.
+"""
+
+import numpy as np
+
+from fedloom.core import api as fl
+
+
+class Centralized(fl.Client):
+    def train(self, work: fl.Work, ctx: fl.Visit) -> fl.Work:
+        if ctx.client in ctx.members:  # a new client adapts on its own data
+            ctx.pool()
+        return ctx.fit(work)
+
+
+class CentralizedServer(fl.Server):
+    federated = False
+
+    def select(self, state: fl.State, idle: np.ndarray, ctx: fl.Context) -> list[int]:
+        return ctx.members[:1]
+
+
+fl.register("centralized", Centralized, CentralizedServer, family="baseline")

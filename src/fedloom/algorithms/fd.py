@@ -1,0 +1,67 @@
+"""FD: Jeong, Oh, Kim, Park, Bennis and Kim, "Communication-Efficient On-Device Machine Learning: Federated
+Distillation and Augmentation under Non-IID Private Data", arXiv 2018.
+
+Clients keep their whole models, and upload their mean softmax output for each class. The loss adds λ times
+the cross-entropy against the mean of the other clients' rows for the sample's class.
+
+Departures: the paper's augmentation is not covered. Absent clients' last rows stay in use.
+"""
+
+import torch
+from torch import Tensor
+
+from fedloom.algorithms._prototypes import (
+    class_means,
+    empty_table,
+    own_rows,
+    tallied,
+)
+from fedloom.algorithms.local import Local
+from fedloom.core import api as fl
+from fedloom.core.trees import map_tensors
+
+
+class Fd(Local):
+    lam: float = fl.setting(1.0, "Weight of the distillation.", ge=0)
+
+    uploads = {"outputs": fl.Field("statistic", "each")}
+
+    def receive(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> fl.Work:
+        counts = torch.zeros_like(ctx.counts)
+        return fl.Work(
+            weights=state.private,
+            teacher=message.teacher,
+            sums=torch.zeros_like(message.teacher),
+            counts=counts,
+        )
+
+    def loss(self, output: fl.Output, batch: fl.Batch, work: fl.Work) -> Tensor:
+        taught = -(own_rows(batch.y, work.teacher) * output.logits.log_softmax(1)).sum(1).mean()
+        return super().loss(output, batch, work) + self.lam * taught
+
+    def observe(self, output: fl.Output, batch: fl.Batch, work: fl.Work) -> fl.Work:
+        return tallied(work, output.logits.softmax(1), batch.y)
+
+    def upload(self, work: fl.Work, ctx: fl.Visit) -> fl.Message:
+        return fl.Message(outputs=class_means(work.sums, work.counts))
+
+
+class FdServer(fl.Server):
+    def init(self, weights: fl.Weights, census: dict[int, fl.Message], ctx: fl.Context) -> fl.State:
+        return fl.State(tables={}, total=empty_table(self.net.classes, self.net.classes, torch.float64))
+
+    def send(self, state: fl.State, client: int, ctx: fl.Context) -> fl.Message:
+        """A class that no other client has gets a row of zeros."""
+        own = state.tables.get(client, fl.State(rows=0, present=0))
+        others = class_means(state.total.rows - own.rows, state.total.present - own.present)
+        return fl.Message(teacher=(others.rows * others.present[:, None]).to(self.net.dtype))
+
+    def aggregate(self, state: fl.State, inbox: fl.Inbox, ctx: fl.Context) -> fl.State:
+        tables = state.tables | inbox.outputs
+        return fl.State(
+            tables=tables,
+            total=map_tensors(lambda *each: torch.stack(each).double().sum(0), *tables.values()),
+        )
+
+
+fl.register("fd", Fd, FdServer, family="distillation", paper="Jeong et al., arXiv 2018")

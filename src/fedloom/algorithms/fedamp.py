@@ -1,0 +1,76 @@
+"""FedAMP: Huang, Chu, Zhou, Wang, Liu, Pei and Zhang, "Personalized Cross-Silo Federated Learning on Non-IID
+Data", AAAI 2021.
+
+Client i goes on from its own θ_i, on ℓ(θ) + (λ/2α)‖θ − u_i‖². Its anchor is u_i = θ_i + Σ_j ξ_ij(θ_j − θ_i),
+with ξ_ij = (α/σ)·exp(−‖θ_i − θ_j‖²/σ).
+
+Departures: usable values depend on the scale of the distances, so σ, α and λ follow it unless they are given.
+The ξ_ij of a client are scaled down if they sum to over 1. Absent clients' last models are used.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedloom.algorithms._mixing import squared_distances
+from fedloom.algorithms.local import Local
+from fedloom.core import api as fl
+
+
+class FedAmp(Local):
+    mixed = "no"
+    uploads = {"weights": fl.Field("update", "each")}
+
+    def shared(self) -> Collection[str]:
+        return set(self.initial.params)
+
+    def receive(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> fl.Work:
+        return message.replace(weights=state.private)
+
+    def correct(self, grads: fl.Weights, work: fl.Work) -> fl.Weights:
+        return grads + work.pull * (work.weights - work.anchor)
+
+
+class FedAmpServer(fl.Server):
+    sigma: float | None = fl.setting(None, "Scale of squared distances; by default their median.", gt=0)
+    alpha: float | None = fl.setting(None, "Step size of the attention; by default sigma / clients.", gt=0)
+    lam: float | None = fl.setting(None, "Weight of the pull to the anchor; by default alpha.", ge=0)
+
+    def check(self) -> None:
+        self.needs_pairs(self.run.clients)
+
+    def init(self, weights: fl.Weights, census: dict[int, fl.Message], ctx: fl.Context) -> fl.State:
+        """Row 0 of `models` is the initial model, which stands for every client that has not uploaded."""
+        return self.attend({}, weights.flat()[None])
+
+    def attend(self, rows: dict[int, int], models: Tensor) -> fl.State:
+        distances = squared_distances(models)
+        pairs = distances[1:, 1:].numpy()[np.triu_indices(len(rows), 1)]
+        sigma = self.sigma or (float(np.median(pairs)) if len(pairs) else 0.0)
+        shares, alpha = torch.zeros_like(distances), self.alpha or 1.0
+        if len(pairs) and sigma:
+            alpha = self.alpha or sigma / len(rows)
+            shares[:, 1:] = alpha / sigma * (-distances[:, 1:] / sigma).exp()
+            shares /= shares.fill_diagonal_(0).sum(1, keepdim=True).clamp(min=1)
+        pull = 1.0 if self.lam is None else self.lam / alpha
+        return fl.State(rows=rows, models=models, shares=shares + (1 - shares.sum(1)).diag(), pull=pull)
+
+    def send(self, state: fl.State, client: int, ctx: fl.Context) -> fl.Message:
+        if ctx.scoring:
+            return fl.Message()
+        anchor = state.shares[state.rows.get(client, 0)] @ state.models
+        return fl.Message(anchor=self.initial.params.unflat(anchor), pull=state.pull)
+
+    def aggregate(self, state: fl.State, inbox: fl.Inbox, ctx: fl.Context) -> fl.State:
+        rows = {client: row for row, client in enumerate(state.rows | inbox.weights, 1)}
+        latest = [
+            inbox.weights[j].flat() if j in inbox.weights else state.models[row] for j, row in rows.items()
+        ]
+        state = self.attend(rows, torch.stack([state.models[0], *latest]))
+        ctx.log(self_weight=state.shares.diagonal()[1:].mean())
+        return state
+
+
+fl.register("fedamp", FedAmp, FedAmpServer, family="personal aggregation", paper="Huang et al., AAAI 2021")

@@ -1,0 +1,89 @@
+"""FedCAC: Wu, Liu, Niu, Zhu and Tang, "Bold but Cautious: Unlocking the Potential of Personalized Federated
+Learning through Cautiously Aggressive Collaboration", ICCV 2023.
+
+A client marks as critical the share τ of each tensor with the highest |Δθ·θ|. There it gets the mean of the
+clients whose masks overlap its own by more than a threshold, which rises until round β leaves each alone.
+Elsewhere it gets the global average. Buffers stay private.
+
+Departure: the global average is weighted by samples, as in the authors' code; the paper writes a plain mean.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedloom.algorithms._mixing import average, stack
+from fedloom.core import api as fl
+
+
+class FedCac(fl.Client):
+    tau: float = fl.setting(0.5, "Share of each tensor that is critical.", ge=0, le=1)
+
+    uploads = {"weights": fl.Field("update", "each"), "mask": fl.Field("statistic", "each", "bits")}
+
+    def shared(self) -> Collection[str]:
+        return set(self.initial.params)
+
+    def init(self, message: fl.Message, ctx: fl.Visit) -> fl.State:
+        return fl.State(private=self.initial.buffers)
+
+    def train(self, work: fl.Work, ctx: fl.Visit) -> fl.Work:
+        return ctx.fit(work).replace(start=work.weights)
+
+    def upload(self, work: fl.Work, ctx: fl.Visit) -> fl.Message:
+        mask = ((work.weights - work.start) * work.weights).map(self.critical).flat()
+        return fl.Message(weights=work.weights.params, mask=mask)
+
+    def critical(self, sensitivity: Tensor) -> Tensor:
+        """The highest entries; of equals, the first."""
+        scores, count = (
+            sensitivity.abs().flatten().numpy(force=True),
+            int(self.tau * sensitivity.numel() + 1e-9),
+        )
+        lowest = np.partition(scores, -count)[-count] if count else np.inf
+        mask = scores > lowest
+        mask[np.flatnonzero(scores == lowest)[: count - mask.sum()]] = True
+        return torch.tensor(mask)
+
+
+class FedCacServer(fl.Server):
+    beta: int = fl.setting(100, "Rounds until clients stop sharing their critical parameters.", ge=1)
+
+    def check(self) -> None:
+        self.needs_pairs(self.run.join * self.run.clients)
+
+    def init(self, weights: fl.Weights, census: dict[int, fl.Message], ctx: fl.Context) -> fl.State:
+        return fl.State(weights=weights, critical={})
+
+    def send(self, state: fl.State, client: int, ctx: fl.Context) -> fl.Message:
+        if client not in state.critical:
+            return fl.Message(weights=state.weights)
+        mask, values = state.critical[client]
+        return fl.Message(
+            weights=state.weights.unflat(torch.lerp(state.weights.flat(), values, mask.to(values.dtype)))
+        )
+
+    def aggregate(self, state: fl.State, inbox: fl.Inbox, ctx: fl.Context) -> fl.State:
+        models = stack(inbox.weights.values())
+        groups = self.groups(torch.stack([*inbox.mask.values()]), ctx.round).to(models.dtype)
+        means = groups / groups.sum(1, keepdim=True) @ models
+        critical = {
+            client: (mask, mean.clone())
+            for (client, mask), mean in zip(inbox.mask.items(), means, strict=True)
+        }
+        return fl.State(weights=average(inbox.weights, inbox), critical=state.critical | critical)
+
+    def groups(self, masks: Tensor, round: int) -> Tensor:
+        """For each client, who is in its group."""
+        alone = torch.eye(len(masks), dtype=torch.bool)
+        if round > self.beta or len(masks) == 1 or not masks.any():
+            return alone
+        pieces = (piece.float() for piece in masks.split(2**18, 1))  # float32 counts this far exactly
+        overlap = sum((piece @ piece.T).double() for piece in pieces) / masks[0].sum()
+        mean, most = overlap[~alone].mean(), overlap[~alone].max()
+        return alone | (overlap >= mean + round / self.beta * (most - mean) - 1e-12)
+
+
+fl.register("fedcac", FedCac, FedCacServer, family="personal aggregation", paper="Wu et al., ICCV 2023")

@@ -1,0 +1,67 @@
+"""FedCross: Hu, Zhou, Yue, Ling, Huang, Li, Liu, Lian and Chen, "FedCross: Towards Accurate Federated
+Learning via Multi-Model Cross-Aggregation", ICDE 2024.
+
+The server keeps one model per selected client, and deals them out at random each round. After training, each
+is mixed with one partner: v_k ← α·v_k + (1 − α)·v_partner. Their mean is scored, and never trained.
+"""
+
+import math
+from typing import Literal
+
+import numpy as np
+from torch.nn.functional import normalize
+
+from fedloom.algorithms._mixing import mean, mix, squared_distances, stack
+from fedloom.core import api as fl
+
+
+class FedCross(fl.Client):
+    uploads = {"weights": fl.Field("update", "each")}
+
+
+class FedCrossServer(fl.Server):
+    alpha: float = fl.setting(0.99, "Share of a model that stays in the mixing.", ge=0.5, lt=1)
+    partner: Literal["in-turn", "least-similar", "most-similar"] = fl.setting(
+        "least-similar", "How a partner is chosen."
+    )
+    warmup: int = fl.setting(0, "Rounds at first in which every model becomes the plain mean.", ge=0)
+
+    def check(self) -> None:
+        self.needs_pairs(self.run.join * self.run.clients)
+
+    def init(self, weights: fl.Weights, census: dict[int, fl.Message], ctx: fl.Context) -> fl.State:
+        return fl.State(
+            weights=weights, models=[weights] * len(self.select(fl.State(), np.array(ctx.members), ctx))
+        )
+
+    def dealt(self, ctx: fl.Context) -> dict[int, int]:
+        """Which model each selected client trains."""
+        return dict(zip(ctx.selected, ctx.rng("deal").permutation(len(ctx.selected)).tolist(), strict=True))
+
+    def send(self, state: fl.State, client: int, ctx: fl.Context) -> fl.Message:
+        return fl.Message(
+            weights=state.models[self.dealt(ctx)[client]] if client in ctx.selected else state.weights
+        )
+
+    def aggregate(self, state: fl.State, inbox: fl.Inbox, ctx: fl.Context) -> fl.State:
+        models, dealt = list(state.models), self.dealt(ctx)
+        for client, weights in inbox.weights.items():
+            models[dealt[client]] = weights
+        if ctx.round <= self.warmup:
+            models = [mean(models)] * len(models)
+        elif len(models) > 1:
+            pairs = zip(models, self.partners(models, ctx), strict=True)
+            models = [mix([own, models[other]], [self.alpha, 1 - self.alpha]) for own, other in pairs]
+        return fl.State(weights=mean(models), models=models)
+
+    def partners(self, models: list[fl.Weights], ctx: fl.Context) -> list[int]:
+        count = len(models)
+        if self.partner == "in-turn":
+            return [(k + 1 + (ctx.round - 1) % (count - 1)) % count for k in range(count)]
+        # For unit vectors, distance orders as the cosine does. Centred, it keeps its digits near cosine 1.
+        distances = squared_distances(normalize(stack(models)))
+        scores = distances if self.partner == "least-similar" else -distances
+        return scores.fill_diagonal_(-math.inf).argmax(1).tolist()
+
+
+fl.register("fedcross", FedCross, FedCrossServer, family="global", paper="Hu et al., ICDE 2024")

@@ -1,0 +1,73 @@
+"""FedDBE: Zhang, Hua, Cao, Wang, Song, Xue, Ma and Guan, "Eliminating Domain Bias for Federated Learning in
+Representation Space", NeurIPS 2023.
+
+FedAvg with a private offset b on the features, and the loss CE(h(z + b), y) + (κ/2)·MSE(m, z̄). Here m is a
+running mean of z within the round, and z̄ the mean feature of all clients after one epoch of training alone,
+found once before round 1.
+
+Departure: z̄ travels with every message rather than once.
+"""
+
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from fedloom.core import api as fl
+
+
+class Offset(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(width))
+
+
+class FedDbe(fl.Client):
+    kappa: float = fl.setting(50.0, "Weight of the pull of the mean feature towards the consensus.", ge=0)
+    momentum: float = fl.setting(1.0, "Share of each batch in the running mean.", gt=0, le=1)
+
+    def parts(self) -> Mapping[str, nn.Module]:
+        return {"offset": Offset(self.net.width)}
+
+    def shared(self) -> Collection[str]:
+        return self.net.names
+
+    def census(self, weights: fl.Weights, ctx: fl.Visit) -> fl.Message:
+        work = ctx.fit(fl.Work(weights=weights.only(self.net.names)), epochs=1, plain=True)
+        return fl.Message(mean=ctx.sweep(work).features.mean(0))
+
+    def receive(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> fl.Work:
+        work = super().receive(message, state, ctx)
+        return work.replace(consensus=message.consensus, running=torch.zeros_like(message.consensus))
+
+    def forward(self, work: fl.Work, batch: fl.Batch) -> fl.Output:
+        output = super().forward(work, batch)
+        if "offset.bias" not in work.weights:
+            return output
+        return output.replace(
+            logits=self.net.head(work.weights, output.features + work.weights["offset.bias"])
+        )
+
+    def observe(self, output: fl.Output, batch: fl.Batch, work: fl.Work) -> fl.Work:
+        return work.replace(
+            running=(1 - self.momentum) * work.running + self.momentum * output.features.mean(0)
+        )
+
+    def loss(self, output: fl.Output, batch: fl.Batch, work: fl.Work) -> Tensor:
+        running = self.observe(output, batch, work).running
+        return super().loss(output, batch, work) + self.kappa / 2 * (running - work.consensus).square().mean()
+
+    def scored(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> dict[str, fl.Work]:
+        return {"global": fl.Work(weights=message.weights), "personal": self.receive(message, state, ctx)}
+
+
+class FedDbeServer(fl.Server):
+    def init(self, weights: fl.Weights, census: dict[int, fl.Message], ctx: fl.Context) -> fl.State:
+        total = sum(int(ctx.sizes[client]) * message.mean for client, message in census.items())
+        return fl.State(weights=weights, consensus=total / int(ctx.sizes.sum()))
+
+    def send(self, state: fl.State, client: int, ctx: fl.Context) -> fl.Message:
+        return state
+
+
+fl.register("feddbe", FedDbe, FedDbeServer, family="split model", paper="Zhang et al., NeurIPS 2023")

@@ -1,0 +1,45 @@
+"""FedDyn: Acar, Zhao, Matas Navarro, Mattina, Whatmough and Saligrama, "Federated Learning Based on Dynamic
+Regularization", ICLR 2021.
+
+A client steps θ ← θ − η(∇ℓ − g_i + α(θ − w)), and afterwards sets g_i ← g_i − α(θ − w). The server sets
+h ← h − (α/N)·Σ(θ_i − w) and then w ← mean(θ_i) − h/α.
+
+Departure: ∇ℓ is clipped, a safeguard that the paper's algorithm lacks.
+"""
+
+from fedloom.core import api as fl
+
+
+class Settings:
+    alpha: float = fl.setting(0.1, "Weight of the dynamic regulariser.", gt=0)
+
+
+class FedDyn(Settings, fl.Client):
+    clip: float = fl.setting(10.0, "Largest norm of the loss's gradient.", gt=0)
+
+    uploads = {"weights": fl.Field("update", "mean")}
+
+    def init(self, message: fl.Message, ctx: fl.Visit) -> fl.State:
+        return fl.State(slope=message.weights.zeros())
+
+    def receive(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> fl.Work:
+        return fl.Work(weights=message.weights, anchor=message.weights, slope=state.slope)
+
+    def correct(self, grads: fl.Weights, work: fl.Work) -> fl.Weights:
+        return grads.clip(self.clip) - work.slope + self.alpha * (work.weights - work.anchor)
+
+    def keep(self, work: fl.Work, state: fl.State, ctx: fl.Visit) -> fl.State:
+        return fl.State(slope=state.slope - self.alpha * (work.weights - work.anchor))
+
+
+class FedDynServer(Settings, fl.Server):
+    def init(self, weights: fl.Weights, census: dict[int, fl.Message], ctx: fl.Context) -> fl.State:
+        return fl.State(weights=weights, slope=weights.zeros())
+
+    def aggregate(self, state: fl.State, inbox: fl.Inbox, ctx: fl.Context) -> fl.State:
+        share = len(inbox.samples) / len(ctx.members)
+        slope = state.slope - self.alpha * share * (inbox.weights - state.weights)
+        return fl.State(weights=inbox.weights - slope / self.alpha, slope=slope)
+
+
+fl.register("feddyn", FedDyn, FedDynServer, family="global", paper="Acar et al., ICLR 2021")

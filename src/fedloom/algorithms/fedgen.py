@@ -1,0 +1,136 @@
+"""FedGen: Zhu, Hong and Zhou, "Data-Free Knowledge Distillation for Heterogeneous Federated Learning",
+ICML 2021.
+
+The server averages as FedAvg does, and trains a generator of features, u = G(y, ε), on
+CE(mean of the uploaded heads' logits, y) + λ_d·exp(−M), where M rewards diversity. Clients add
+λ_g·CE(head(G(y′, ε)), y′) to their loss, with y′ drawn from the label counts that they upload.
+
+Departures: this follows the paper's equations. The authors' code also weights each head by its share of the
+label, decays λ_g from 10 and adds a local distillation term.
+"""
+
+import functools
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedloom.algorithms._mixing import average, mean
+from fedloom.algorithms._prototypes import (
+    one_hot,
+)
+from fedloom.core import api as fl
+from fedloom.core.optimizers import adam, start_adam
+from fedloom.core.trees import map_tensors
+
+GENERATOR_BATCH = 32
+
+
+class Settings(fl.Hooks):
+    noise: int = fl.setting(32, "Width of the generator's noise.", ge=1)
+    hidden: int = fl.setting(256, "Width of the generator's hidden layer.", ge=1)
+
+    generator: fl.Part
+
+    def parts(self) -> Mapping[str, nn.Module]:
+        layers = nn.Linear(self.noise + self.net.classes, self.hidden), nn.BatchNorm1d(self.hidden), nn.ReLU()
+        return {"generator": nn.Sequential(*layers, nn.Linear(self.hidden, self.net.width))}
+
+    def draw(self, count: int, prior: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        """Labels, and the generator's input for them."""
+        odds = prior.double().numpy(force=True)
+        labels = torch.tensor(rng.choice(len(odds), count, p=odds / odds.sum()))
+        noise = torch.tensor(rng.standard_normal((count, self.noise)), dtype=self.net.dtype)
+        return labels, torch.cat([noise, one_hot(labels, len(odds), noise.dtype)], 1)
+
+
+class FedGen(Settings, fl.Client):
+    weight: float = fl.setting(1.0, "Weight of the loss on generated features.", ge=0)
+    local_bases: bool = fl.setting(False, "Share only the heads, and score personal models.")
+
+    uploads = {
+        "weights": fl.Field(),
+        "head": fl.Field("update", "each"),
+        "counts": fl.Field("statistic", "sum"),
+    }
+
+    def shared(self) -> Collection[str]:
+        return self.net.head_names if self.local_bases else self.net.names
+
+    def init(self, message: fl.Message, ctx: fl.Visit) -> fl.State:
+        return fl.State(private=self.initial.only(self.net.base_names)) if self.local_bases else fl.State()
+
+    def receive(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> fl.Work:
+        weights = super().receive(message, state, ctx).weights.only(self.net.names)
+        return fl.Work(weights=weights, generator=message.get("generator"), prior=message.get("prior"))
+
+    def train(self, work: fl.Work, ctx: fl.Visit) -> fl.Work:
+        rng, size = ctx.rng("generate"), self.run.batch_size
+
+        def generated(steps: int) -> dict[str, Tensor]:
+            labels, inputs = self.draw(steps * size, work.prior, rng)
+            features = self.generator(work.generator, inputs)
+            return {"made": features.view(steps, size, -1), "made_labels": labels.view(steps, size)}
+
+        return ctx.fit(fl.Work(weights=work.weights), extra=generated if work.generator else None)
+
+    def loss(self, output: fl.Output, batch: fl.Batch, work: fl.Work) -> Tensor:
+        loss = super().loss(output, batch, work)
+        if "made" not in batch:
+            return loss
+        return loss + self.weight * self.net.criterion(
+            self.net.head(work.weights, batch.made), batch.made_labels
+        )
+
+    def upload(self, work: fl.Work, ctx: fl.Visit) -> fl.Message:
+        shared, head = work.weights.only(self.shared()), self.net.head_names
+        return fl.Message(weights=shared.without(head), head=shared.only(head), counts=ctx.counts)
+
+
+class FedGenServer(Settings, fl.Server):
+    generator_lr: float = fl.setting(3e-4, "Adam's learning rate for the generator.", gt=0)
+    generator_steps: int = fl.setting(50, "Steps of the generator in each round.", ge=1)
+    diversity: float = fl.setting(1.0, "Weight of the diversity term.", ge=0)
+
+    def check(self) -> None:
+        _ = self.net.linear_head  # so the mean of the heads' logits is the logits of the mean head
+
+    def init(self, weights: fl.Weights, census: dict[int, fl.Message], ctx: fl.Context) -> fl.State:
+        return fl.State(
+            weights=weights, generator=self.generator.initial, adam=start_adam(self.generator.initial)
+        )
+
+    def send(self, state: fl.State, client: int, ctx: fl.Context) -> fl.Message:
+        if ctx.scoring or "prior" not in state:
+            return fl.Message(weights=state.weights)
+        return fl.Message(weights=state.weights, generator=state.generator, prior=state.prior)
+
+    def aggregate(self, state: fl.State, inbox: fl.Inbox, ctx: fl.Context) -> fl.State:
+        generator, moments = (
+            map_tensors(Tensor.clone, state.generator),
+            state.adam,
+        )  # its buffers change in place
+        head, rng = mean(inbox.head.values()), ctx.rng("generator")
+        for _ in range(self.generator_steps):
+            loss = functools.partial(
+                self.generator_loss, head, *self.draw(GENERATOR_BATCH, inbox.counts, rng)
+            )
+            direction, moments = adam(generator.gradient(loss), moments)
+            generator -= self.generator_lr * direction
+        weights = state.weights | inbox.weights | average(inbox.head, inbox)
+        return fl.State(
+            weights=weights, generator=generator, adam=moments, prior=inbox.counts / inbox.counts.sum()
+        )
+
+    def generator_loss(
+        self, head: fl.Weights, labels: Tensor, inputs: Tensor, generator: fl.Weights
+    ) -> Tensor:
+        features, noise = self.generator(generator, inputs, train=True), inputs[:, : self.noise]
+        apart = (features[:, None] - features).abs().mean(2) * (noise[:, None] - noise).square().mean(2)
+        return (
+            self.net.criterion(self.net.head(head, features), labels) + self.diversity * (-apart.mean()).exp()
+        )
+
+
+fl.register("fedgen", FedGen, FedGenServer, family="global", paper="Zhu, Hong and Zhou, ICML 2021")

@@ -1,0 +1,48 @@
+"""FedGH: Yi, Wang, Liu, Shi and Yu, "FedGH: Heterogeneous Federated Learning with Generalized Global
+Header", ACM Multimedia 2023.
+
+A client takes the server's head, trains its whole model, and uploads the mean feature of each of its classes.
+The server trains the head on those prototypes; nothing is averaged.
+
+Departure: the paper leaves their order open. Here the server takes one step per client, in the order of ids.
+"""
+
+import functools
+from collections.abc import Collection
+
+from torch import Tensor
+
+from fedloom.algorithms._prototypes import (
+    prototypes,
+)
+from fedloom.algorithms.local import Local
+from fedloom.core import api as fl
+
+
+class FedGh(Local):
+    mixed = "width"
+    uploads = {"prototypes": fl.Field("statistic", "each")}
+
+    def shared(self) -> Collection[str]:
+        return self.net.head_names
+
+    def upload(self, work: fl.Work, ctx: fl.Visit) -> fl.Message:
+        (labels,) = ctx.counts.nonzero().T
+        return fl.Message(prototypes=(prototypes(ctx.sweep(work).features, ctx).rows[labels], labels))
+
+
+class FedGhServer(fl.Server):
+    server_lr: float = fl.setting(0.01, "Learning rate of the server's head.", ge=0)
+    server_epochs: int = fl.setting(1, "Sweeps over the uploads.", ge=1)
+
+    def aggregate(self, state: fl.State, inbox: fl.Inbox, ctx: fl.Context) -> fl.State:
+        head = state.weights
+        for rows, labels in [*inbox.prototypes.values()] * self.server_epochs:
+            head -= self.server_lr * head.gradient(functools.partial(self.loss, rows, labels))
+        return fl.State(weights=head)
+
+    def loss(self, rows: Tensor, labels: Tensor, head: fl.Weights) -> Tensor:
+        return self.net.criterion(self.net.head(head, rows), labels)
+
+
+fl.register("fedgh", FedGh, FedGhServer, family="prototypes", paper="Yi et al., ACM Multimedia 2023")

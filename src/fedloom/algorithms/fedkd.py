@@ -1,0 +1,115 @@
+"""FedKD: Wu, Wu, Lyu, Huang and Xie, "Communication-efficient federated learning via knowledge
+distillation", Nature Communications 2022.
+
+A private mentor and a shared mentee train on CE_m + CE_s + (KL both ways + MSE(z_m, A·z_s))/(CE_m + CE_s).
+The mentee's update travels, both ways, as a truncated SVD that keeps a share T of its energy; T rises over
+the run.
+
+Departures: the divisor is a constant weight. The paper also matches a Transformer's inner states and
+attention maps; here only the features are matched.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedloom.algorithms._losses import kl
+from fedloom.algorithms._mutual import Mutual
+from fedloom.core import api as fl
+
+
+def compress(tensor: Tensor, energy: float) -> list[Tensor]:
+    """The factors U, S and Vᵀ; or the tensor alone, if that is no larger."""
+    if tensor.ndim < 2 or energy >= 1:
+        return [tensor]
+    matrix = tensor.flatten(1)
+    wide = matrix if len(matrix) <= matrix.shape[1] else matrix.T
+    squares, vectors = torch.linalg.eigh(wide @ wide.T)  # several times faster than an SVD
+    squares, vectors = squares.flip(0).clamp(min=0), vectors.flip(1)
+    rank = int((squares.cumsum(0) - squares < energy * squares.sum()).sum())
+    if rank * (sum(matrix.shape) + 1) >= matrix.numel():
+        return [tensor]
+    left, values = vectors[:, :rank], squares[:rank].sqrt()
+    right = left.T @ wide / values[:, None]
+    return [left, values, right] if wide is matrix else [right.T, values, left.T]
+
+
+def apply(weights: fl.Weights, update: Mapping[str, list[Tensor]]) -> fl.Weights:
+    rebuilt = {
+        name: each[0] if len(each) == 1 else each[0] * each[1] @ each[2] for name, each in update.items()
+    }
+    return weights + fl.Weights(
+        {name: tensor.reshape(weights[name].shape) for name, tensor in rebuilt.items()}
+    )
+
+
+class Settings(fl.Hooks):
+    energy_start: float = fl.setting(0.95, "Share of an update's energy that is kept, at first.", gt=0, le=1)
+    energy_end: float = fl.setting(0.98, "The same in the last round.", gt=0, le=1)
+
+    def compressed(self, update: fl.Weights, ctx: fl.Context) -> dict[str, list[Tensor]]:
+        progress = min(1, ctx.round / (self.run.horizon or 1))
+        energy = self.energy_start + (self.energy_end - self.energy_start) * progress
+        tables = {f"mentee.{name}" for name in self.common.names_in(nn.Embedding)}
+        return {
+            name: compress(tensor, 1 if name in tables else energy) for name, tensor in update.params.items()
+        }
+
+
+class FedKd(Settings, Mutual):
+    mentee_lr: float = fl.setting(0.005, "Learning rate of the mentee.", gt=0)
+    distill: float = fl.setting(1.0, "Weight of the distillation terms.", ge=0)
+    clip: float = fl.setting(10.0, "Largest norm of each model's gradient.", gt=0)
+
+    uploads = {"update": fl.Field("statistic", "each"), "buffers": fl.Field()}
+    bridge: fl.Part
+
+    def parts(self) -> Mapping[str, Any]:
+        return {**super().parts(), "bridge": nn.Linear(self.common.width, self.net.width, bias=False)}
+
+    def receive(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> fl.Work:
+        mentee = (
+            apply(state.mentee, message.update) | message.weights if "update" in message else message.weights
+        )
+        return fl.Work(weights=state.private | mentee, start=mentee)
+
+    def loss(self, output: fl.Output, batch: fl.Batch, work: fl.Work) -> Tensor:
+        mentor, mentee = output, output.mentee
+        task = self.net.criterion(mentor.logits, batch.y) + self.net.criterion(mentee.logits, batch.y)
+        matched = (mentor.features - self.bridge(work.weights, mentee.features)).square().mean()
+        taught = kl(mentee.logits, mentor.logits) + kl(mentor.logits, mentee.logits) + matched
+        return task + self.distill * taught / task.detach().clamp(min=1e-8)
+
+    def step(self, work: fl.Work, batch: fl.Batch, grad: fl.Grad) -> fl.Work:
+        grads, work = grad(work, batch)
+        stepped = self.descend(work, self.clipped(grads, self.clip, self.bridge))
+        before, after = (each.weights.only(self.mentee.names) for each in (work, stepped))
+        return stepped.replace(weights=stepped.weights | before.toward(after, self.mentee_lr / self.run.lr))
+
+    def upload(self, work: fl.Work, ctx: fl.Visit) -> fl.Message:
+        update = work.weights.only(work.start) - work.start
+        return fl.Message(update=self.compressed(update, ctx), buffers=update.buffers)
+
+    def keep(self, work: fl.Work, state: fl.State, ctx: fl.Visit) -> fl.State:
+        return super().keep(work, state, ctx).replace(mentee=work.start)
+
+
+class FedKdServer(Settings, fl.Server):
+    def send(self, state: fl.State, client: int, ctx: fl.Context) -> fl.Message:
+        """Only a client that holds the previous mentee can do with the update."""
+        if ctx.scoring or client not in state.get("current", ()):
+            return fl.Message(weights=state.weights)
+        return fl.Message(update=state.update, weights=state.weights.buffers)
+
+    def aggregate(self, state: fl.State, inbox: fl.Inbox, ctx: fl.Context) -> fl.State:
+        total = functools.reduce(apply, inbox.update.values(), state.weights.zeros())
+        update = self.compressed(total / len(inbox.update), ctx)
+        return fl.State(
+            weights=apply(state.weights, update) | inbox.buffers, update=update, current=inbox.samples
+        )
+
+
+fl.register("fedkd", FedKd, FedKdServer, family="distillation", paper="Wu et al., Nature Communications 2022")

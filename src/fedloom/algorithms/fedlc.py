@@ -1,0 +1,25 @@
+"""FedLC: Zhang, Li, Li, Xu, Wu, Ding and Wu, "Federated Learning with Label Distribution Skew via Logits
+Calibration", ICML 2022.
+
+FedAvg, trained on the logits z_c − τ·n_c^(−1/4), where n_c is the client's own count of class c.
+
+Departure: the true class stays in the softmax's denominator. The paper's printed loss leaves it out, and is
+then unbounded below.
+"""
+
+from torch import Tensor
+
+from fedloom.core import api as fl
+
+
+class FedLc(fl.Client):
+    tau: float = fl.setting(1.0, "Strength of the calibration.", ge=0)
+
+    def train(self, work: fl.Work, ctx: fl.Visit) -> fl.Work:
+        return ctx.fit(work.replace(shifts=self.tau * ctx.counts.clamp(min=1e-8) ** -0.25))
+
+    def loss(self, output: fl.Output, batch: fl.Batch, work: fl.Work) -> Tensor:
+        return self.net.criterion(output.logits - work.shifts, batch.y)
+
+
+fl.register("fedlc", FedLc, family="global", paper="Zhang et al., ICML 2022")

@@ -1,0 +1,33 @@
+"""FedNova: Wang, Liu, Liang, Joshi and Poor, "Tackling the Objective Inconsistency Problem in Heterogeneous
+Federated Optimization", NeurIPS 2020.
+
+w ← w + avg(k_i)·avg((θ_i − w)/k_i), where k_i is the client's effective number of steps: K for plain SGD, and
+(K − ρ(1 − ρ^K)/(1 − ρ))/(1 − ρ) with momentum ρ.
+"""
+
+from fedloom.core import api as fl
+
+
+class FedNova(fl.Client):
+    uploads = {"direction": fl.Field("statistic"), "steps": fl.Field("statistic")}
+
+    def check(self) -> None:
+        self.needs_sgd(momentum=True)
+
+    def train(self, work: fl.Work, ctx: fl.Visit) -> fl.Work:
+        return ctx.fit(work).replace(start=work.weights)
+
+    def upload(self, work: fl.Work, ctx: fl.Visit) -> fl.Message:
+        rho = self.run.momentum
+        steps = (ctx.steps - rho * (1 - rho**ctx.steps) / (1 - rho)) / (1 - rho)
+        return fl.Message(direction=(work.weights - work.start) / steps, steps=steps)
+
+
+class FedNovaServer(fl.Server):
+    def aggregate(self, state: fl.State, inbox: fl.Inbox, ctx: fl.Context) -> fl.State:
+        return fl.State(
+            weights=(state.weights + inbox.steps.item() * inbox.direction) | inbox.direction.buffers
+        )
+
+
+fl.register("fednova", FedNova, FedNovaServer, family="global", paper="Wang et al., NeurIPS 2020")

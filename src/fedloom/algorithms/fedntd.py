@@ -1,0 +1,33 @@
+"""FedNTD: Lee, Jeong, Shin, Bae and Yun, "Preservation of the Global Knowledge by Not-True Distillation in
+Federated Learning", NeurIPS 2022.
+
+FedAvg with the local loss ℓ + βτ²·KL(q_g ‖ q), where q and q_g are the softmax at temperature τ of the local
+and of the global model, over all classes but the sample's own.
+"""
+
+import torch
+from torch import Tensor
+
+from fedloom.algorithms._losses import RULED_OUT, kl
+from fedloom.algorithms._prototypes import (
+    one_hot,
+)
+from fedloom.core import api as fl
+
+
+class FedNtd(fl.Client):
+    beta: float = fl.setting(1.0, "Weight of the distillation.", ge=0)
+    tau: float = fl.setting(1.0, "Temperature.", gt=0)
+
+    def train(self, work: fl.Work, ctx: fl.Visit) -> fl.Work:
+        return ctx.fit(work, frozen={"received": work.weights})
+
+    def loss(self, output: fl.Output, batch: fl.Batch, work: fl.Work) -> Tensor:
+        true = one_hot(batch.y, output.logits.shape[1], torch.bool)
+        teacher, student = (
+            (each.logits / self.tau).masked_fill(true, RULED_OUT) for each in (batch.received, output)
+        )
+        return super().loss(output, batch, work) + self.beta * self.tau**2 * kl(teacher, student)
+
+
+fl.register("fedntd", FedNtd, family="global", paper="Lee et al., NeurIPS 2022")

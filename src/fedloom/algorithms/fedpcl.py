@@ -1,0 +1,106 @@
+"""FedPCL: Tan, Long, Ma, Liu, Zhou and Jiang, "Federated Learning from Pre-Trained Models: A Contrastive
+Learning Approach", NeurIPS 2022.
+
+There is no head. With e the features at unit length and ℓ(X) = CE(e·X_c/τ, y), a client trains on ℓ(G) plus
+the mean of ℓ(P_j) over every client's prototypes, filled up from the global ones G. A sample is given the
+class of the nearest of the client's own prototypes.
+
+Departures: all of the base trains; for the paper's form, give a model whose backbones are frozen. The true
+class stays in the softmax's denominator.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from fedloom.algorithms._losses import RULED_OUT
+from fedloom.algorithms._prototypes import (
+    Table,
+    empty_table,
+    fill,
+    merge,
+    nearness,
+    one_hot,
+    prototypes,
+)
+from fedloom.algorithms.local import Local
+from fedloom.core import api as fl
+
+CLIP = 10.0
+
+
+class FedPcl(Local):
+    tau: float = fl.setting(0.07, "Temperature.", gt=0)
+
+    mixed = "width"
+    uploads = {"table": fl.Field("statistic", "each"), "counts": fl.Field("statistic", "each")}
+
+    def receive(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> fl.Work:
+        # Tables of weight 0 fill the stack up to a power of two, so that few recordings serve all rounds.
+        count = len(message.tables)
+        spare = (1 << (count - 1).bit_length()) - count
+        tables = torch.stack([message.merged.rows, *message.tables, *[message.merged.rows] * spare])
+        shares = torch.tensor([1] + [1 / max(1, count)] * count + [0] * spare, dtype=tables.dtype)
+        return fl.Work(weights=state.private, tables=tables, shares=shares, present=message.merged.present)
+
+    def embed(self, work: fl.Work, batch: fl.Batch) -> Tensor:
+        return normalize(self.net(work.weights, batch.x, train=work.training).features)
+
+    def forward(self, work: fl.Work, batch: fl.Batch) -> fl.Output:
+        cosines = (self.embed(work, batch) @ work.tables.flatten(0, 1).T).unflatten(1, work.tables.shape[:2])
+        contrasts = torch.where(work.present > 0, cosines / self.tau, RULED_OUT)
+        return fl.Output(logits=contrasts[:, 0], contrasts=contrasts)
+
+    def loss(self, output: fl.Output, batch: fl.Batch, work: fl.Work) -> Tensor:
+        true = one_hot(batch.y, len(work.present), work.present.dtype) * work.present
+        return -(output.contrasts.log_softmax(2) * true[:, None] * work.shares[:, None]).sum() / len(true)
+
+    def correct(self, grads: fl.Weights, work: fl.Work) -> fl.Weights:
+        return grads.clip(CLIP)
+
+    def own_table(self, weights: fl.Weights, ctx: fl.Visit) -> Table:
+        return prototypes(ctx.sweep(fl.Work(weights=weights), self.embed), ctx)
+
+    def train(self, work: fl.Work, ctx: fl.Visit) -> fl.Work:
+        weights = ctx.fit(work).weights if work.present.any() else work.weights
+        return fl.Work(weights=weights, table=self.own_table(weights, ctx))
+
+    def upload(self, work: fl.Work, ctx: fl.Visit) -> fl.Message:
+        return fl.Message(table=work.table, counts=ctx.counts)
+
+    def keep(self, work: fl.Work, state: fl.State, ctx: fl.Visit) -> fl.State:
+        return fl.State(private=work.weights, table=work.table)
+
+    def scored(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> dict[str, fl.Work]:
+        table = state.get("table") or self.own_table(state.private, ctx)
+        if not ctx.samples:  # no class is ruled out
+            table = table.replace(present=1 - table.present)
+        return {"personal": fl.Work(weights=state.private, table=table)}
+
+    def predict(self, work: fl.Work, batch: fl.Batch) -> Tensor:
+        return nearness(self.embed(work, batch), work.table)
+
+
+class FedPclServer(fl.Server):
+    def check(self) -> None:
+        self.needs_pairs(self.run.clients)
+
+    def init(self, weights: fl.Weights, census: dict[int, fl.Message], ctx: fl.Context) -> fl.State:
+        return fl.State(merged=empty_table(self.net.classes, self.net.width, self.net.dtype), tables={})
+
+    def send(self, state: fl.State, client: int, ctx: fl.Context) -> fl.Message:
+        tables = (
+            []
+            if ctx.scoring
+            else [fill(table, state.merged).rows for _, table in sorted(state.tables.items())]
+        )
+        return fl.Message(merged=state.merged, tables=tables)
+
+    def aggregate(self, state: fl.State, inbox: fl.Inbox, ctx: fl.Context) -> fl.State:
+        sums = sum(table.rows * inbox.counts[client][:, None] for client, table in inbox.table.items())
+        return fl.State(
+            merged=merge(state.merged, sums, sum(inbox.counts.values())), tables=state.tables | inbox.table
+        )
+
+
+fl.register("fedpcl", FedPcl, FedPclServer, family="prototypes", paper="Tan et al., NeurIPS 2022")

@@ -1,0 +1,21 @@
+"""FedRep: Collins, Hassani, Mokhtari and Shakkottai, "Exploiting Shared Representations for Personalized
+Federated Learning", ICML 2021.
+
+A client first trains its own head, then the shared base, each with the other frozen.
+
+Departure: the bases are averaged by samples, as in the authors' code; the paper writes a plain mean.
+"""
+
+from fedloom.algorithms.fedper import FedPer
+from fedloom.core import api as fl
+
+
+class FedRep(FedPer):
+    head_epochs: int = fl.setting(1, "Epochs of the head.", ge=0)
+
+    def train(self, work: fl.Work, ctx: fl.Visit) -> fl.Work:
+        work = ctx.fit(work, trainable=self.net.last_layers(self.layers), epochs=self.head_epochs)
+        return ctx.fit(work, trainable=self.shared())
+
+
+fl.register("fedrep", FedRep, family="split model", paper="Collins et al., ICML 2021")

@@ -1,0 +1,20 @@
+"""FedSAM: Qu, Li, Duan, Liu, Tang and Lu, "Generalized Federated Learning via Sharpness Aware Minimization",
+ICML 2022.
+
+FedAvg with the local step θ ← θ − η·∇ℓ(θ + ρ·g/‖g‖), where g = ∇ℓ(θ) on the same batch.
+"""
+
+from fedloom.core import api as fl
+
+
+class FedSam(fl.Client):
+    rho: float = fl.setting(0.05, "Radius of the neighbourhood.", ge=0)
+
+    def step(self, work: fl.Work, batch: fl.Batch, grad: fl.Grad) -> fl.Work:
+        grads, work = grad(work, batch)
+        uphill = work.weights + grads * (self.rho / (grads.norm() + 1e-12))
+        grads, _ = grad(work.replace(weights=uphill), batch)
+        return self.descend(work, grads)
+
+
+fl.register("fedsam", FedSam, family="global", paper="Qu et al., ICML 2022")

@@ -1,0 +1,25 @@
+"""FedSGD: the baseline of McMahan, Moore, Ramage, Hampson and Agüera y Arcas, "Communication-Efficient
+Learning of Deep Networks from Decentralized Data", AISTATS 2017.
+
+Each client computes its full gradient g_i at w, and w ← w − η·Σ n_i g_i / Σ n_i. Epochs play no part.
+
+Departure: a client uploads w − η·g_i rather than g_i, which has the same size and gives the same w.
+"""
+
+from fedloom.core import api as fl
+
+
+class FedSgd(fl.Client):
+    def check(self) -> None:
+        self.needs_sgd()
+
+    def train(self, work: fl.Work, ctx: fl.Visit) -> fl.Work:
+        work = ctx.fit(work.replace(total=work.weights.zeros()), epochs=1)
+        return self.descend(work.replace(lr=ctx.lr, optimizer=None), work.total / ctx.samples)
+
+    def step(self, work: fl.Work, batch: fl.Batch, grad: fl.Grad) -> fl.Work:
+        grads, work = grad(work, batch)
+        return work.replace(total=work.total + len(batch.y) * grads)
+
+
+fl.register("fedsgd", FedSgd, family="baseline", paper="McMahan et al., AISTATS 2017", defaults={"lr": 0.1})

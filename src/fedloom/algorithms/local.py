@@ -1,0 +1,27 @@
+"""Local: the baseline with no communication. Each selected client goes on training its own model.
+
+Under strong label skew this scores very well on a client's own test data, so a personalised method has shown
+that it collaborates only when it beats this.
+"""
+
+from collections.abc import Collection
+
+from fedloom.core import api as fl
+
+
+class Local(fl.Client):
+    """Also the base of every method whose clients keep a whole model and are scored with it as trained."""
+
+    mixed = "yes"
+
+    def shared(self) -> Collection[str]:
+        return ()
+
+    def init(self, message: fl.Message, ctx: fl.Visit) -> fl.State:
+        return fl.State(private=self.initial)
+
+    def scored(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> dict[str, fl.Work]:
+        return {"personal": fl.Work(weights=state.private)}
+
+
+fl.register("local", Local, family="baseline")

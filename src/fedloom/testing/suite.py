@@ -1,0 +1,144 @@
+"""What must hold for every algorithm. For your own, put this in a test file and run pytest:
+
+class TestMine(AlgorithmSuite):
+    algorithm = MyClient
+"""
+
+import dataclasses
+import math
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from fedloom.core.data import Shares
+from fedloom.core.tasks import Done, Task
+from fedloom.core.trees import flatten, map_tensors
+from fedloom.experiment.running import run
+from fedloom.testing.simulation import Simulation, toy_data, toy_model
+
+
+def normed_model(shape: tuple[int, ...], classes: int) -> nn.Module:
+    """With BatchNorm, in a block that has no name."""
+    block = nn.Sequential(nn.Linear(shape[0], 8), nn.BatchNorm1d(8), nn.Tanh())
+    return nn.Sequential(block, nn.Linear(8, classes)).double()
+
+
+def noisy_model(shape: tuple[int, ...], classes: int) -> nn.Module:
+    return normed_model(shape, classes).float().insert(1, nn.Dropout(0.2))  # type: ignore[operator]
+
+
+def assert_alike(first: Any, second: Any, tolerance: float = 0) -> None:
+    torch.testing.assert_close(flatten(first)[0], flatten(second)[0], rtol=tolerance, atol=tolerance)
+
+
+def everything(simulation: Simulation) -> Any:
+    return simulation.state, dict(sorted(simulation.clients.items()))
+
+
+class AlgorithmSuite:
+    algorithm: Any  # a name, a class, or what `register` returned
+    settings: dict[str, Any] = {}  # of the run, such as {"set": {"mu": 1}}
+
+    def simulation(self, data: Any = None, model: Any = normed_model, **settings: Any) -> Simulation:
+        return Simulation(self.algorithm, data, model, **{"lr": 0.02, "rounds": 3} | self.settings | settings)
+
+    def test_clients_that_never_trained_are_scored(self) -> None:
+        simulation = self.simulation(toy_data([12] * 20), join=0.3).advance(3)
+        for name, row in simulation.score().items():
+            assert len(simulation.log.scores[name]) == 20
+            assert math.isfinite(row["train_loss"]) and 0 <= row["test_accuracy"] <= 1
+
+    def test_a_client_that_drops_out_or_rests_keeps_its_state(self) -> None:
+        simulation = self.simulation(join=0.75, drop_rate=0.4)
+        for _ in range(4):
+            before = map_tensors(torch.clone, dict(simulation.clients))
+            rows = simulation.advance().log.clients
+            for client in (c for c in range(4) if rows.get(c, {}).get("status") != "averaged"):
+                assert (client in before) == (client in simulation.clients)
+                assert_alike(before.get(client), simulation.clients.get(client))
+
+    def test_tiny_clients_take_a_real_step(self) -> None:
+        for model, sizes in ((toy_model, (7, 7)), (normed_model, (1, 33))):
+            simulation = self.simulation(toy_data(sizes), model, batch_size=64 if sizes[0] > 1 else 32)
+            before = map_tensors(torch.clone, simulation.scored(0))
+            after = simulation.advance(2).scored(0)
+            assert all(math.isfinite(row["train_loss"]) for row in simulation.score().values())
+            moved = any(
+                not torch.equal(before[name].weights.flat(), after[name].weights.flat()) for name in after
+            )
+            assert moved or sizes[0] == 1  # one sample is one class, on which some losses are 0
+
+    def test_a_client_with_only_test_data_is_scored(self) -> None:
+        data = toy_data()
+        data = dataclasses.replace(data, train=Shares.of([data.train[0], [], data.train[2], data.train[3]]))
+        simulation = self.simulation(data).advance(2)
+        assert all(math.isfinite(row["test_auc"]) for row in simulation.score().values())
+        assert "test_accuracy" in simulation.log.clients[1]
+
+    def test_batch_norm_keeps_sound_statistics(self) -> None:
+        for work in self.simulation().advance(3).scored(0).values():
+            for name, buffer in work.weights.buffers.items():
+                assert (buffer > 0).all() if name.endswith("running_var") else buffer.isfinite().all()
+                assert (buffer.dtype == torch.int64) == name.endswith("num_batches_tracked")
+
+    def test_the_order_of_clients_changes_nothing(self) -> None:
+        forwards, backwards = self.simulation(), self.simulation()
+
+        def reverse(tasks: Iterable[Task]) -> Iterator[Done]:
+            return (backwards.site(task._replace(orders=task.orders[::-1])) for task in tasks)
+
+        backwards.federation.execute = reverse
+        assert_alike(everything(forwards.advance(3)), everything(backwards.advance(3)), 1e-9)
+
+    def test_scoring_changes_nothing(self) -> None:
+        plain, scored = (self.simulation(model=noisy_model, join=0.75, new_clients=0.25) for _ in range(2))
+        for _ in range(2):
+            assert {"new", "new-adapted"} < scored.score(adapt=True).keys()
+            scored.advance()
+        assert_alike(everything(plain.advance(2)), everything(scored))
+
+    def test_hooks_change_no_state_in_place(self) -> None:
+        simulation = self.simulation().advance(2)
+        held = everything(simulation)
+        copy = map_tensors(torch.clone, held)
+        simulation.advance().score()
+        assert_alike(held, copy)
+
+    def test_resuming_equals_an_unbroken_run(self) -> None:
+        data = toy_data()
+        settings = {"data": (data.x, data.y), "clients": 4, "model": noisy_model, "join": 0.75, "horizon": 3}
+        settings |= {
+            "algorithm": self.algorithm,
+            "eval_every": 3,
+            "engine": "eager",
+            "device": "cpu",
+            "progress": False,
+        }
+        with tempfile.TemporaryDirectory() as scratch:
+            for name, rounds in (("whole", 3), ("broken", 2), ("broken", 3)):
+                run(out=Path(scratch, name), resume=True, **settings | self.settings | {"rounds": rounds})
+            whole, broken = (
+                [
+                    file.read_bytes()
+                    for file in sorted(Path(scratch, name).rglob("*.safetensors"))
+                    if file.parent.name != "checkpoint"
+                ]
+                for name in ("whole", "broken")
+            )
+            assert whole and whole == broken
+
+    def test_the_fast_path_agrees_with_eager(self) -> None:
+        fast, eager = (
+            self.simulation(toy_data((30, 20, 23)), "dnn", engine=each).advance(3)
+            for each in ("auto", "eager")
+        )
+        assert_alike(everything(fast), everything(eager), 2e-4)
+        first, second = fast.score(), eager.score()
+        assert all(
+            math.isclose(first[name]["test_loss"], second[name]["test_loss"], rel_tol=1e-3) for name in second
+        )
+        assert set(fast.federation.paths) <= {"compiled", "eager: rare batch size"}
