@@ -34,8 +34,11 @@ class Settings(fl.Hooks):
     generator: fl.Part
 
     def parts(self) -> Mapping[str, nn.Module]:
-        layers = nn.Linear(self.noise + self.net.classes, self.hidden), nn.BatchNorm1d(self.hidden), nn.ReLU()
-        return {"generator": nn.Sequential(*layers, nn.Linear(self.hidden, self.net.width))}
+        first = nn.Linear(
+            self.noise + self.net.classes, self.hidden, bias=False
+        )  # BatchNorm would cancel one
+        last = nn.Linear(self.hidden, self.net.width)
+        return {"generator": nn.Sequential(first, nn.BatchNorm1d(self.hidden), nn.ReLU(), last)}
 
     def draw(self, count: int, prior: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         """Labels, and the generator's input for them."""

@@ -14,6 +14,6 @@ from fedloom.core.weights import Weights
 from fedloom.settings.errors import Refused
 
 __all__ = [
-    "Algorithm", "Batch", "Client", "Context", "Field", "Grad", "Hooks", "Inbox", "Message", "Network", "Output",
-    "Part", "Refused", "Server", "State", "Visit", "Weights", "Work", "register", "setting",
+    "Algorithm", "Batch", "Client", "Context", "Field", "Grad", "Hooks", "Inbox", "Message", "Network",
+    "Output", "Part", "Refused", "Server", "State", "Visit", "Weights", "Work", "register", "setting",
 ]  # fmt: skip
