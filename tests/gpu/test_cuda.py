@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 from support.small import blobs, outcome, small
 from torch import nn
 
+import fedloom
 from fedloom.experiment import listing
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -37,13 +37,17 @@ def test_every_algorithm_is_captured_and_agrees_with_the_cpu(tmp_path, algorithm
 
 
 def test_convolutions_run_in_full_float32(tmp_path):
-    settings = {"data": IMAGES, "model": "cnn", "rounds": 1, "batch_size": 200, "augment": "crop-flip"}
-    small(tmp_path / "gpu", device="cuda", engine="auto", **settings)
-    small(tmp_path / "cpu", **settings)
-    first, second = (
-        safetensors.torch.load_file(tmp_path / name / "model.safetensors") for name in ("gpu", "cpu")
-    )
-    torch.testing.assert_close(first, second, rtol=0, atol=2e-6)
+    class Measuring(fedloom.Client):
+        def train(self, work, ctx):
+            x, weight = torch.randn(10, 32, 12, 12), torch.randn(64, 32, 5, 5)
+            exact = nn.functional.conv2d(x.double(), weight.double())
+            ctx.log(error=(nn.functional.conv2d(x, weight) - exact).norm() / exact.norm())
+            return ctx.fit(work)
+
+    settings = {"data": IMAGES, "model": "cnn", "rounds": 1, "augment": "crop-flip", "lr": 0.005}
+    fast = small(tmp_path / "gpu", device="cuda", engine="auto", algorithm=Measuring, **settings)
+    assert max(row["value"] for row in fast.scalars) < 5e-6  # TF32 would give 3e-4
+    assert losses(fast) == pytest.approx(losses(small(tmp_path / "cpu", **settings)), rel=1e-3)
 
 
 def test_the_same_bits_on_one_lane_on_many_and_after_resuming(tmp_path):
@@ -86,10 +90,13 @@ def resnet(tmp_path, **settings):
 def test_memory_stays_level_with_resnet_18_and_500_clients(tmp_path):
     held = []
     resnet(
-        tmp_path, rounds=12, algorithm="moon", on_round=lambda rows: held.append(torch.cuda.memory_reserved())
+        tmp_path,
+        rounds=12,
+        algorithm="ditto",
+        on_round=lambda rows: held.append(torch.cuda.memory_reserved()),
     )
     print([round(each / 2**20) for each in held], "MiB after each round")
-    assert held[-1] <= 1.1 * held[-5] < 500 * 45e6 / 4
+    assert held[-1] <= 1.02 * held[4] < 500 * 45e6 / 4
 
 
 def test_lanes_close_when_the_device_is_full(tmp_path):

@@ -45,7 +45,8 @@ def on_lanes(simulation, lanes, devices=1):
     ("algorithm", "recipe"), [("moon", {"momentum": 0.9}), ("fedpac", {"optimizer": "adam"})]
 )
 def test_lanes_on_several_devices_give_what_one_eager_loop_gives(monkeypatch, algorithm, recipe):
-    monkeypatch.setattr(captured, "MAX_STEPS", 2)
+    monkeypatch.setattr(captured, "MAX_STEPS", 5)
+    monkeypatch.setattr(captured, "BURST", 3)
     eager, fast = (Simulation(algorithm, DATA, normed, batch_size=50, **recipe) for _ in range(2))
     _, scores, _ = on_lanes(fast, 4, devices=2)
     assert gap(eager.advance(2).state, fast.state) < 1e-5

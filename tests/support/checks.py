@@ -79,5 +79,11 @@ def scalars(models):
 
 def path(simulation, *, personal=False, limit=True):
     """θ after the first round, after the second, and once it has settled."""
-    stages = (simulation.advance(rounds) for rounds in (1, 1, 100)[: 2 + limit])
-    return [x for each in stages for x in (scalars(each.personal) if personal else [scalar(each.weights)])]
+
+    def now():
+        return scalars(simulation.personal) if personal else [scalar(simulation.weights)]
+
+    stages = [simulation.advance() and now() for _ in range(2)]
+    while limit and simulation.round < 1500 and (len(stages) < 3 or stages[-1] != near(stages[-2], 1e-7)):
+        stages.append(simulation.advance(37) and now())
+    return [value for stage in stages[:2] + stages[2:][-1:] for value in stage]

@@ -10,6 +10,7 @@ from fedloom.core import api as fl
 
 class Mutual(fl.Client):
     mixed = "yes"
+    has_global = True
     mentee: fl.Network  # the shared model, which is the run's `model`
 
     def parts(self) -> Mapping[str, Any]:

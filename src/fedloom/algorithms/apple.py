@@ -22,6 +22,7 @@ class Apple(fl.Client):
     mu: float = fl.setting(0.1, "Pull of the mixing weights towards the clients' shares.", ge=0)
     span: float = fl.setting(0.1, "Share of the rounds over which that pull fades.", ge=0, le=1)
 
+    has_global = False
     uploads = {"core": fl.Field("update", "each")}
 
     def check(self) -> None:

@@ -15,6 +15,8 @@ from fedloom.core import api as fl
 class FedBabu(fl.Client):
     tune: Literal["all", "head"] = fl.setting("all", "The part that is fine-tuned.")
 
+    has_global = True
+
     def shared(self) -> Collection[str]:
         return self.net.base_names
 

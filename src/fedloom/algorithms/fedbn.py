@@ -32,9 +32,7 @@ class FedBn(fl.Client):
         work = self.receive(message, state, ctx)
         sums = {name: torch.zeros_like(work.weights[name]) for name in self.momenta()}
         swept = ctx.fit(work.replace(sums=sums, seen=0), trainable=(), epochs=1, step=self.measure)
-        found = {
-            name: swept.sums[name] / (swept.seen * momentum) for name, momentum in self.momenta().items()
-        }
+        found = {name: swept.sums[name] / swept.seen / momentum for name, momentum in self.momenta().items()}
         return {"personal": fl.Work(weights=work.weights | fl.Weights(None, found))}
 
     def momenta(self) -> dict[str, float]:

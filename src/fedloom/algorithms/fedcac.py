@@ -21,6 +21,7 @@ from fedloom.core import api as fl
 class FedCac(fl.Client):
     tau: float = fl.setting(0.5, "Share of each tensor that is critical.", ge=0, le=1)
 
+    has_global = False
     uploads = {"weights": fl.Field("update", "each"), "mask": fl.Field("statistic", "each", "bits")}
 
     def shared(self) -> Collection[str]:

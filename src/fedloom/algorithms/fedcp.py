@@ -20,6 +20,7 @@ from fedloom.core import api as fl
 class FedCp(fl.Client):
     lam: float = fl.setting(5.0, "Weight of the MMD term.", ge=0)
 
+    has_global = False
     policy: fl.Part
 
     def parts(self) -> Mapping[str, nn.Module]:

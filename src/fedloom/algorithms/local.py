@@ -13,6 +13,7 @@ class Local(fl.Client):
     """Also the base of every method whose clients keep a whole model and are scored with it as trained."""
 
     mixed = "yes"
+    has_global = False
 
     def shared(self) -> Collection[str]:
         return ()

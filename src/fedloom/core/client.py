@@ -27,6 +27,11 @@ class Client(Hooks):
     # features of one width.
     mixed: Literal["no", "width", "yes"] = "no"
 
+    @property
+    def has_global(self) -> bool:
+        """Whether `scored` gives a "global" model, which can then be fine-tuned."""
+        return self.net.names <= set(self.shared())
+
     @functools.cached_property
     def plain(self) -> "Client":
         """FedAvg's client, for the same model."""

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fedloom.core.trees import Message, Outline, Record, flatten, unflatten
+from fedloom.core.trees import Message, Outline, Record, flatten, map_tensors, unflatten
 from fedloom.core.weights import Weights
 from fedloom.settings.errors import FedloomError
 
@@ -115,6 +115,11 @@ class Totals:
             self.apart.setdefault(name, {}).update(values)
         for name, part in other.sums.items():
             self._fold(name, part)
+
+    def to_cpu(self) -> None:
+        self.apart = map_tensors(Tensor.cpu, self.apart)
+        for total in self.sums.values():
+            total.tensors = [tensor.cpu() for tensor in total.tensors]
 
     def _fold(self, name: str, part: _Sum) -> None:
         if self.sums.setdefault(name, part) is not part:

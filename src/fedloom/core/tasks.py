@@ -64,7 +64,10 @@ def finite(tree: Any) -> bool:
 
 @dataclass
 class Site:
-    """All that a worker holds. With several `hooks`, one per model, the clients take them in turn."""
+    """All that a worker holds. With several `hooks`, one per model, the clients take them in turn.
+
+    Whatever the device, tasks and their results are on the CPU, where the server works.
+    """
 
     hooks: Sequence[Client]
     table: Table
@@ -75,6 +78,7 @@ class Site:
         with restoring(self.table.device):
             for order in task.orders:
                 done.results[order.client] = self._serve(task, order, done.totals)
+        done.totals.to_cpu()
         done.paths, self.runner.paths = self.runner.paths, Counter()
         return done
 
@@ -85,7 +89,7 @@ class Site:
         hooks.net.reset()
         ctx = Visit(hooks, self.table, self.runner, order.client, task.round, scoring)
         if task.kind == "census":
-            return hooks.census(hooks.initial, ctx)
+            return map_tensors(torch.Tensor.cpu, hooks.census(hooks.initial, ctx))
         # Private copies: an in-place edit in a hook cannot reach the server or another client, and the
         # tensors have the same layout and alignment whether or not they crossed a process boundary.
         message, state = map_tensors(
@@ -105,7 +109,9 @@ class Site:
                 models["global"], ctx
             )
         if task.kind == "export":
-            return {name: hooks.state_dict(work.weights) for name, work in models.items()}
+            return map_tensors(
+                torch.Tensor.cpu, {name: hooks.state_dict(work.weights) for name, work in models.items()}
+            )
         return {name: score(hooks, work, self.table, ctx) for name, work in models.items()}
 
 
@@ -118,7 +124,9 @@ def _train(hooks: Client, message: Message, state: State, ctx: Visit, totals: To
     if not (math.isfinite(loss) and finite((upload, state))):
         raise Diverged(ctx.round, f"the loss or the weights of client {ctx.client} are", ctx.run.lr)
     totals.add(ctx.client, ctx.samples, upload)
-    return Trained(state, loss, correct, seen, size(upload, totals.fields), ctx.scalars)
+    return Trained(
+        map_tensors(torch.Tensor.cpu, state), loss, correct, seen, size(upload, totals.fields), ctx.scalars
+    )
 
 
 def _adapted(hooks: Client, message: Message, state: State, ctx: Visit) -> dict[str, Work]:

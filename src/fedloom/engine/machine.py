@@ -1,5 +1,6 @@
 """What this machine offers: cores, memory and devices."""
 
+import os
 import platform
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,8 @@ MODEL_COPIES = 12  # in a worker: the message, the work, the compiled step, the 
 def choose_devices(text: str) -> list[torch.device]:
     """Takes auto, cpu, mps, cuda, cuda:1, or for several GPUs cuda:0,1 and cuda:all."""
     text = text.lower().replace(" ", "")
+    if text != "cpu":  # CUDA reads this as it starts; by default, streams would queue for 8 connections
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if text != "cpu" else []
     if text == "auto":
         text = "cuda" if gpus and torch.cuda.is_available() else "cpu"

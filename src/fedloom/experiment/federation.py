@@ -19,7 +19,7 @@ from fedloom.core.trees import Message, State
 from fedloom.engine.executors import Executor, group
 from fedloom.experiment.job import Job
 from fedloom.experiment.metrics import pool
-from fedloom.settings.errors import Diverged, Refused
+from fedloom.settings.errors import Diverged
 
 Row = dict[str, Any]
 TRAIN_PARTS = 16  # fixed, as the order of a sum must not depend on the number of workers
@@ -132,10 +132,6 @@ class Federation:
                 self._row(log, client)["status"] = "new"
         log.metrics = [{"scored": name, **pool(scores, self.data)} for name, scores in log.scores.items()]
 
-    def kinds(self, state: State, round: int) -> list[str]:
-        """The names of the models that this method scores."""
-        return list(next(self._exports(self._scored[:1], state, round, False))[1])
-
     def models(self, state: State, round: int) -> Iterator[tuple[int | None, dict[str, Tensor]]]:
         """The global model, if there is one, and each scored client's personal model."""
         first = next(self._exports(self._scored[:1], state, round, False))[1]
@@ -152,12 +148,6 @@ class Federation:
         ctx = Context(self.run, round + 1, self._sizes, scoring=True)
         for done in self._dispatch("export", clients, state, ctx, finetune=finetune):
             yield from done.results.items()
-
-    def check(self, state: State) -> None:
-        if self.run.finetune_epochs and "global" not in self.kinds(state, 0):
-            raise Refused(
-                f"{self.job.algorithm.name} has no global model to fine-tune. Leave finetune_epochs out."
-            )
 
     def _scores(
         self, kind: Any, clients: list[int], state: State, round: int, finetune: bool = False

@@ -83,6 +83,8 @@ class Job:
         self.clients = self.blueprint.hooks(self.blueprint.table(CPU))
         self._check_models()
         first = self.clients[0]
+        if self.run.finetune_epochs and not first.has_global:
+            raise Refused(f"{algorithm.name} has no global model to fine-tune. Leave finetune_epochs out.")
         self.server: Server = algorithm.server(first.net, self.run, first.common)
         self.shared = first.initial.only(first.shared())
 

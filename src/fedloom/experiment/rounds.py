@@ -86,8 +86,6 @@ class Rounds:
         log, run, started = Log(round), self.run, time.perf_counter()
         self.federation.advance = lambda share: self.progress.advance(round, 0.7 * share)
         state = self.federation.train(self.state, log) if round else self.federation.start(log)
-        if not round:
-            self.federation.check(state)
         trained = time.perf_counter()
         if round % run.eval_every == 0 or round == run.rounds:
             self.federation.advance = lambda share: self.progress.advance(round, 0.7 + 0.3 * share)

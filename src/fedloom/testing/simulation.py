@@ -97,7 +97,7 @@ class Simulation:
     def context(self, scoring: bool = False) -> Context:
         """The context of the server's hooks in the next round, with everyone selected."""
         ctx = Context(self.job.run, self.round + 1, self.job.data.sizes, scoring)
-        ctx.selected = ctx.members
+        ctx.selected = () if scoring else ctx.members
         return ctx
 
     def message(self, client: int, scoring: bool = False) -> Message:

@@ -1,5 +1,6 @@
 """The fast path on a GPU: each recorded step is launched as one graph."""
 
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -18,6 +19,7 @@ from fedloom.engine.replay import MAX_PREPARED, Replaying, Scan
 Waiting = Callable[[], AbstractContextManager[None]]
 FEED_BYTES = 16 << 20  # of the batches and results that wait on the device, per graph
 MAX_STEPS = 1024
+BURST, BURST_OPERATORS = 8, 400  # steps in one graph, if a step is so small that launching it would show
 
 
 class Captured(Replaying):
@@ -30,6 +32,7 @@ class Captured(Replaying):
         self, recordings: dict[Hashable, Recording] | None = None, waiting: Waiting = nullcontext
     ) -> None:
         super().__init__()
+        self._graphs = cuda.Graphs()
         self.recordings, self._waiting = {} if recordings is None else recordings, waiting
 
     def sweep_size(self, rows: int, most: int) -> int:
@@ -44,7 +47,9 @@ class Captured(Replaying):
             batch_runs(self.recordings[key].module)
         module, results = self.recordings[key]
         try:
-            return Launcher(module, flatten(carry)[0], flatten(batch)[0], self._waiting), results
+            return Launcher(
+                module, flatten(carry)[0], flatten(batch)[0], self._graphs, self._waiting
+            ), results
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
@@ -56,7 +61,12 @@ class Launcher:
     device."""
 
     def __init__(
-        self, module: GraphModule, carry: Sequence[Tensor], batch: Sequence[Tensor], waiting: Waiting
+        self,
+        module: GraphModule,
+        carry: Sequence[Tensor],
+        batch: Sequence[Tensor],
+        graphs: cuda.Graphs,
+        waiting: Waiting,
     ) -> None:
         nodes, self._device, self._waiting = list(module.graph.nodes), batch[0].device, waiting
         returned = nodes[-1].args[0]
@@ -71,13 +81,21 @@ class Launcher:
             torch.empty((self._capacity, *t.shape), dtype=t.dtype, device=self._device) for t in results
         ]
         self._counter = torch.zeros(1, dtype=torch.int64, device=self._device)
-        self._launch = cuda.capture(lambda: self._step(module), self._device)
+        self._burst = min(BURST, self._capacity) if self._changed and len(nodes) < BURST_OPERATORS else 1
+        self._launch = {}
+        self._offsets = torch.arange(self._burst, device=self._device)
+        for steps in sorted({1, self._burst}, reverse=True):
+            self._counter.zero_()
+            self._launch[steps] = graphs.capture(functools.partial(self._run, module, steps), self._device)
 
     @torch.no_grad()
-    def _step(self, module: GraphModule) -> None:
-        outputs = module(*self._carry, *(tensor.index_select(0, self._counter)[0] for tensor in self._feed))
-        for column, result in zip(self._results, outputs[len(self._carry) :], strict=True):
-            column.index_copy_(0, self._counter, result[None])
+    def _run(self, module: GraphModule, steps: int) -> None:
+        places, outputs = self._counter + self._offsets[:steps], self._carry
+        batches = zip(*(tensor.index_select(0, places) for tensor in self._feed), strict=True)
+        for place, batch in zip(places[:, None], batches, strict=True):
+            outputs = module(*outputs[: len(self._carry)], *batch)
+            for column, result in zip(self._results, outputs[len(self._carry) :], strict=True):
+                column.index_copy_(0, place, result[None])
         held = {tensor.untyped_storage().data_ptr() for tensor in self._carry}
         updates = [  # a new value that is only a view of an old one must be read before any is overwritten
             (
@@ -89,7 +107,7 @@ class Launcher:
         updates.sort(key=_dtype)
         for _, alike in itertools.groupby(updates, _dtype):
             torch._foreach_copy_(*map(list, zip(*alike, strict=True)))  # type: ignore[call-overload]
-        self._counter.add_(1)
+        self._counter.add_(steps)
 
     def __call__(self, carry: Sequence[Tensor], feed: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         steps, after = len(feed[0]), list(carry)
@@ -101,8 +119,8 @@ class Launcher:
                 for column, tensor in zip(self._feed, feed, strict=True):
                     column[:count] = tensor[start : start + count]
                 self._counter.zero_()
-                for _ in range(count):
-                    self._launch()
+                for size in [self._burst] * (count // self._burst) + [1] * (count % self._burst):
+                    self._launch[size]()
                 for tensor, column in zip(results, self._results, strict=True):
                     tensor[start : start + count] = column[:count]
             cuda.finish(self._device)

@@ -31,20 +31,27 @@ class Stream:
             self._generator.graphsafe_set_state(self._other)
 
 
-def capture(function: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """What launches all the kernels of `function` in one call. It runs once first, for libraries to set
-    up."""
-    with restoring(device):
-        function()
-    if device.type != "cuda":
-        return function
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(capture_error_mode="thread_local")
-    try:
-        function()
-    finally:
-        graph.capture_end()
-    return graph.replay
+class Graphs:
+    """Captures graphs that share their temporary memory, and so must never run at the same time."""
+
+    def __init__(self) -> None:
+        self._first: torch.cuda.CUDAGraph | None = None
+
+    def capture(self, function: Callable[[], None], device: torch.device) -> Callable[[], None]:
+        """What launches all the kernels of `function` in one call. It runs once first, to set libraries
+        up."""
+        with restoring(device):
+            function()
+        if device.type != "cuda":
+            return function
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(self._first and self._first.pool(), capture_error_mode="thread_local")
+        try:
+            function()
+        finally:
+            graph.capture_end()
+        self._first = self._first or graph
+        return graph.replay
 
 
 def finish(device: torch.device) -> None:

@@ -20,7 +20,6 @@ from fedloom.core.tasks import Done, Site, Task
 from fedloom.engine.executors import Build, Executor
 from fedloom.engine.gpu import cuda
 from fedloom.engine.gpu.captured import Captured
-from fedloom.engine.shipping import pack, unpack
 from fedloom.settings.errors import FedloomError
 
 LANES = 16  # per device
@@ -39,8 +38,7 @@ class _Lane:
             self._stream.enter()
             try:
                 with self._site.table.device:  # tensors that hooks make land on the device
-                    done = self._site(task)
-                return unpack(pack(done))  # the server works on the CPU
+                    return self._site(task)
             finally:
                 self._stream.leave()
 

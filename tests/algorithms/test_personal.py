@@ -1,0 +1,196 @@
+"""The methods that give each client a whole model of its own."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from support.checks import after, differ, held, near, path, quadratic, same, scalar, scalars, tensor
+
+import fedloom
+from fedloom import Message, State, Weights
+from fedloom.algorithms._losses import mmd
+from fedloom.algorithms._mixing import mean
+from fedloom.algorithms.fedphp import bandwidths
+from fedloom.core.data import Shares
+from fedloom.testing import Simulation, toy_data
+
+EQUAL = toy_data((20, 20, 20))
+
+
+def one(value):
+    return Weights({"weight": tensor([[value]])})
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "expected"),
+    [
+        ("local", [0.81, 2.53, 0.6561, 3.2797, 0, 4]),
+        ("ditto", [0.811, 2.521, 0.673956, 3.256471, 0.264935, 3.964977]),
+        ("fedamp", [0.82, 2.44, 0.726037, 3.141123, 0.590851, 3.803050]),
+        ("fedmtl", [0.811, 2.521, 0.673881, 3.256404, 0.1875, 3.9375]),
+    ],
+)
+def test_two_quadratic_clients(algorithm, expected):
+    assert path(quadratic(algorithm), personal=True) == near(expected)
+
+
+@pytest.mark.parametrize("algorithm", ["ditto", "fedamp", "fedmtl"])
+def test_switched_off_it_is_local_and_at_its_defaults_it_is_not(algorithm):
+    assert same(after(algorithm, lam=0).personal, after("local").personal)
+    assert differ(after(algorithm).personal, after("local").personal)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "own"),
+    [("ditto", {"lam": 3}), ("apfl", {}), ("fedphp", {"lam": 0}), ("fedala", {"blend_lr": 0})],
+)
+def test_the_global_model_is_fedavgs(algorithm, own):
+    assert same(after(algorithm, **own).weights, after("fedavg").weights)
+
+
+def test_local_ignores_other_clients_and_sends_nothing():
+    data = toy_data()
+    x = data.x.copy()
+    x[data.train[1]] += 1
+    first, second = after("local"), after("local", data=dataclasses.replace(data, x=x))
+    assert torch.equal(first.personal[0].flat(), second.personal[0].flat())
+    assert differ(first.personal[1], second.personal[1])
+    assert first.log.costs["bytes_up"] == first.log.costs["bytes_down"] == 0
+
+
+def test_per_fedavg():
+    assert same(after("per-fedavg", data=EQUAL, alpha=0).weights, after("fedavg", data=EQUAL).weights)
+    assert path(quadratic("per-fedavg"), limit=False) == near([1.4779, 1.824903])
+    assert scalars(quadratic("per-fedavg").advance().personal) == near([1.33011, 2.23453])
+    assert path(quadratic("per-fedavg", hessian=True), limit=False) == near([1.330867, 1.590957])
+
+
+def test_pfedme():
+    solved = quadratic("pfedme", k=500, run={"epochs": 1}).advance()
+    assert scalars(solved.personal) == near([(0 + 15) / (1 + 15), (12 + 15) / (3 + 15)])
+    assert path(quadratic("pfedme"), limit=False) == near([1.343728, 1.626372])
+    assert scalars(quadratic("pfedme").advance().personal) == near([0.918682, 1.678756])
+    with pytest.warns(UserWarning, match="unstable"):
+        quadratic("pfedme", lam=20)
+
+
+def test_apfl():
+    assert same(after("apfl", alpha=1, adapt=False).personal, after("local").personal)
+    assert same(after("apfl", alpha=0, adapt=False).personal[2], after("fedavg").weights)
+    first = quadratic("apfl").advance()
+    assert [row["value"] for row in first.log.scalars] == near([0.495375, 0.186125])
+    assert scalars(state.own for state in first.clients.values()) == near([0.90375, 1.79875])
+    assert scalars(first.personal) == near([1.290419, 1.693964])
+
+
+def test_fedfomo_scores_and_mixes():
+    simulation = quadratic("fedfomo", (1,), (2,), start=0.0, copies=[5])
+    message = Message(models={7: one(1), 8: one(3), 9: one(5)})
+    work = simulation.hooks.receive(message, State(private=one(0)), simulation.visit(0))
+    assert list(work.scores.values()) == near([1.5, 0.5, -0.5], 1e-4)
+    assert scalar(work.weights) == near(1.5, 1e-4)
+
+
+def test_fedfomo_begins_as_local_without_its_validation_samples():
+    fomo, data = Simulation("fedfomo", lr=0.1), toy_data()
+    kept = [fomo.hooks.receive(fomo.message(i), State(), fomo.visit(i)).rows for i in range(4)]
+    assert [len(rows) for rows in kept] == [19, 24, 10, 14]
+    reduced = dataclasses.replace(data, train=Shares.of([data.train[i][rows] for i, rows in enumerate(kept)]))
+    assert same(fomo.advance().personal, after("local", 1, reduced).personal)
+    assert fomo.hooks.receive(Message(models={}), State(), fomo.visit(0)).rows == kept[0]
+
+
+def test_fedfomo_finds_its_group():
+    rng = np.random.default_rng(0)
+    labels = [2 * (client % 2) + rng.integers(2, size=40) for client in range(6)]
+    data = held(*((np.eye(4)[y] + 0.3 * rng.normal(size=(40, 4)), y) for y in labels), classes=4)
+    fomo = after("fedfomo", 6, data, downloads=3)
+    alike = torch.arange(6)[:, None] % 2 == torch.arange(6) % 2
+    assert fomo.state.affinity[alike & ~torch.eye(6, dtype=bool)].min() > fomo.state.affinity[~alike].max()
+    assert differ(fomo.personal, after("local", 6, data).personal)
+
+
+def test_fedamp_anchors():
+    simulation = quadratic("fedamp", sigma=1, alpha=0.5)
+    simulation.state = simulation.server.aggregate(
+        simulation.state, fedloom.Inbox(weights={0: one(0), 1: one(1)}), simulation.context()
+    )
+    assert scalars(simulation.message(client).anchor for client in (0, 1)) == near([0.183940, 0.816060])
+
+
+def test_fedamp_anchors_stay_convex():
+    shares = after("fedamp", 2, alpha=1000).state.shares
+    assert shares.min() > -1e-12 and shares.sum(1).tolist() == near([1] * 5)
+
+
+def test_fedphp():
+    x = torch.randn(5, 3, dtype=torch.float64)
+    assert mmd(x, x, bandwidths).item() == near(0, 1e-9)
+    assert mmd(tensor([[0, 0]]), tensor([[0, 1]]), bandwidths).item() == near(6.186276)
+    forgetful, lasting = after("fedphp", 2, lam=0, mu=0), after("fedphp", 2)
+    sizes = forgetful.job.data.sizes / forgetful.job.data.sizes.sum()
+    assert same(
+        sum(size * model for size, model in zip(sizes, forgetful.personal, strict=True)), forgetful.weights
+    )
+    assert differ(
+        sum(size * model for size, model in zip(sizes, lasting.personal, strict=True)), lasting.weights
+    )
+    assert differ(lasting.weights, after("fedavg", 2).weights)
+
+
+def test_apple():
+    alone = toy_data((23,))
+    assert same(after("apple", data=alone, mix_lr=0).personal, after("local", data=alone).personal)
+    cores = after("apple", data=EQUAL, mix_lr=0, run={"batch_size": 99}).state.cores
+    assert same(mean(cores.values()), after("fedsgd", data=EQUAL).weights)
+    first = quadratic("apple", run={"rounds": 100}).advance()
+    assert scalars(first.state.cores.values()) == near([0.805380, 2.670799])
+    assert scalars(first.personal) == near([0.899249, 1.914428])
+
+
+def test_fedala_step():
+    simulation = quadratic("fedala", (1,), (0,), blend_lr=0.1)
+    work = simulation.hooks.receive(
+        Message(weights=one(2)), State(own=one(0), blend=one(1)), simulation.visit(0)
+    )
+    assert (scalar(work.blend), scalar(work.weights)) == near((0.6, 1.2))
+
+
+def test_fedala_blends_the_top_only():
+    simulation = after("fedala", 2)
+    blend, head = simulation.clients[0].blend.flat(), simulation.hooks.net.head_names
+    assert 0 <= blend.min() < blend.max() <= 1
+    assert same(simulation.personal[0].without(head), simulation.weights.without(head))
+    assert differ(simulation.personal[0].only(head), simulation.weights.only(head))
+
+
+def test_fedmtl_settles_where_its_objective_does():
+    simulation = quadratic("fedmtl", lam=0.4).advance(100)
+    centre = scalar(simulation.state.weights)
+    assert scalars(simulation.personal) == near([0.8 * centre / 1.8, (12 + 0.8 * centre) / 3.8])
+
+
+def test_fedcac():
+    assert same(after("fedcac", tau=0).personal[1], after("fedavg").weights)
+    alone = Simulation("fedcac", lr=0.1, set={"tau": 1, "beta": 1})
+    alone.round = 1  # past beta
+    local = Simulation("local", lr=0.1)
+    local.round = 1
+    assert same(alone.advance(3).personal, local.advance(3).personal)
+
+
+def test_fedcac_groups_and_masks():
+    simulation = Simulation("fedcac", set={"beta": 2})
+    masks = torch.tensor([[1, 1, 0, 0], [1, 1, 0, 0], [0, 0, 1, 1]]).bool()
+    assert simulation.server.groups(masks, 1).int().tolist() == [[1, 1, 0], [1, 1, 0], [0, 0, 1]]
+    assert simulation.hooks.critical(tensor([1, -5, 1, 1, 0])).tolist() == [True, True, False, False, False]
+
+
+def test_fedcac_messages_differ_only_where_masked():
+    simulation = after("fedcac", 1)
+    for client in range(4):
+        changed = simulation.message(client).weights.flat() != simulation.state.weights.flat()
+        assert changed.any() and not (changed & ~simulation.state.critical[client][0]).any()
+    parameters = len(changed)
+    assert simulation.log.costs["bytes_up"] == 4 * (8 * parameters + -(-parameters // 8))
