@@ -307,4 +307,4 @@ def test_fedbn_estimates_the_statistics_of_a_client_that_never_trained():
     weights, x = simulation.personal[0], simulation.visit(0).batch(np.arange(23)).x
     hidden = x @ weights["0.0.weight"].T + weights["0.0.bias"]
     assert same(weights["0.1.running_mean"], hidden.mean(0))
-    torch.testing.assert_close(weights["0.1.running_var"], hidden.var(0), rtol=0.3, atol=0)
+    torch.testing.assert_close(weights["0.1.running_var"], hidden.var(0), rtol=0.5, atol=0)

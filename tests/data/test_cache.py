@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedloom.data import idx, load
+from fedloom.data import load
+from fedloom.data.readers import idx
 from fedloom.settings.cache import cache_sizes, cached, clear_cache
 from fedloom.settings.splitting import SplitSettings
 

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 from fedloom.data import catalogue, datasets, download, load
+from fedloom.data.standard.entry import Entry
 from fedloom.settings.cache import clear_cache
 from fedloom.settings.errors import Refused
 from fedloom.settings.splitting import SplitSettings
@@ -39,14 +40,14 @@ def host(tmp_path, cache, write_idx, monkeypatch):
 
     with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder)) as server:
         server.folder, server.asked, server.x = folder, asked, x
-        entry = datasets.Entry(
+        entry = Entry(
             shape=(1, 4, 5),
             classes=("a", "b", "c"),
-            train=12,
-            test=6,
+            size=18,
+            read=datasets.ENTRIES["mnist"].read,
             licence="MIT",
             files={path.name: hashlib.md5(path.read_bytes()).hexdigest() for path in folder.iterdir()},
-            url=f"http://127.0.0.1:{server.server_port}/",
+            url=f"http://127.0.0.1:{server.server_port}/{{}}",
             debian="dataset-toy",
         )
         monkeypatch.setitem(datasets.ENTRIES, "toy", entry)

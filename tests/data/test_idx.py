@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fedloom.data import load
-from fedloom.data.idx import read_array
+from fedloom.data.readers.idx import read_array
 from fedloom.settings.errors import Refused
 from fedloom.settings.splitting import SplitSettings
 

@@ -29,7 +29,7 @@ def list_(what: str | None = None, /, *, json: bool = False) -> None:
         elif kind == "models":
             output.table(("model", "description"), [(each["name"], each["description"]) for each in entries])
         else:
-            output.table(("data", "shape", "classes", "samples", "here"), map(_data_row, entries))
+            output.table(("data", "shape", "classes", "samples", "files"), map(_data_row, entries))
 
 
 def _entries(kind: str) -> list[dict[str, Any]]:
@@ -54,7 +54,13 @@ def _defaults(algorithm: dict[str, Any]) -> str:
 
 def _data_row(entry: dict[str, Any]) -> tuple[Any, ...]:
     shape = "x".join(map(str, entry["shape"]))
-    return entry["name"], shape, entry["classes"], f"{entry['size']:,}", "yes" if entry["local"] else "no"
+    return (
+        entry["name"],
+        shape,
+        entry["classes"],
+        f"{entry['size']:,}" if entry["size"] else "",
+        "here" if entry["local"] else "download" if entry["download"] else "by hand",
+    )
 
 
 def cache(action: Literal["list", "clear"] = "list", /) -> None:

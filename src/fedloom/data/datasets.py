@@ -1,84 +1,23 @@
-"""The catalogue: standard data sets by name, and where their files are found."""
+"""The catalogue: standard data sets by name, and finding their files."""
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import platformdirs
 
-from fedloom.data import idx
 from fedloom.data.decoded import checksum
 from fedloom.data.download import download, downloaded
+from fedloom.data.readers.archives import ARCHIVES, unpacked
 from fedloom.data.samples import Samples
+from fedloom.data.standard import image_files, sensors, small_images, text
 from fedloom.settings.errors import Refused
 from fedloom.settings.names import plain
+from fedloom.settings.reading import ReadSettings
 
-
-@dataclass(frozen=True, kw_only=True)
-class Entry:
-    shape: tuple[int, ...]
-    classes: tuple[str, ...]
-    train: int
-    test: int
-    licence: str
-    files: dict[str, str]  # name: MD5 as published
-    url: str = ""  # of the folder that holds them
-    installed: Path | None = None  # where a package puts them; Debian repacks, so the MD5s do not apply
-    debian: str | None = None
-    read: Callable[[Sequence[Path]], Samples] = idx.read_files
-
-
-IDX_FILES = (
-    "train-images-idx3-ubyte.gz",
-    "train-labels-idx1-ubyte.gz",
-    "t10k-images-idx3-ubyte.gz",
-    "t10k-labels-idx1-ubyte.gz",
-)
-
-
-def _idx_files(*md5s: str) -> dict[str, str]:
-    return dict(zip(IDX_FILES, md5s, strict=True))
-
-
-FASHION = Entry(
-    shape=(1, 28, 28),
-    classes=tuple("T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot".split(",")),  # noqa: SIM905
-    train=60_000,
-    test=10_000,
-    licence="MIT",
-    files=_idx_files(
-        "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
-        "25c81989df183df01b3e8a0aad5dffbe",
-        "bef4ecab320f06d8554ea6380940ec79",
-        "bb300cfdad3c16e7a12a480ee83cd310",
-    ),
-    url="http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
-    installed=Path("/usr/share/datasets/fashion-mnist"),
-    debian="dataset-fashion-mnist",
-)
-
-ENTRIES = {
-    "fashion-mnist-sample": replace(
-        FASHION, train=6_000, test=1_000, url="", installed=Path(__file__).with_name("sample"), debian=None
-    ),
-    "fashion-mnist": FASHION,
-    "mnist": Entry(
-        shape=(1, 28, 28),
-        classes=tuple("0123456789"),
-        train=60_000,
-        test=10_000,
-        licence="not stated",
-        files=_idx_files(
-            "f68b3c2dcbeaaa9fbdd348bbdeb94873",
-            "d53e105ee54ea40749a09fcbcd1e9432",
-            "9fb629c4189551a2d022fa330f9573f3",
-            "ec29112dd5afa0611ce80d1b7f02629c",
-        ),
-        url="https://ossci-datasets.s3.amazonaws.com/mnist/",
-    ),
-}
+ENTRIES = small_images.ENTRIES | image_files.ENTRIES | text.ENTRIES | sensors.ENTRIES
 
 
 def catalogue() -> list[dict[str, Any]]:
@@ -87,11 +26,10 @@ def catalogue() -> list[dict[str, Any]]:
         {
             "name": name,
             "shape": list(entry.shape),
-            "classes": len(entry.classes),
-            "size": entry.train + entry.test,
-            "train": entry.train,
-            "test": entry.test,
+            "classes": entry.classes if isinstance(entry.classes, int) else len(entry.classes),
+            "size": entry.size,
             "licence": entry.licence,
+            "download": bool(entry.url),
             "local": all(_local_copy(name, file) for file in entry.files),
         }
         for name, entry in ENTRIES.items()
@@ -103,10 +41,20 @@ def catalogue_name(text: str) -> str | None:
     return next((name for name in ENTRIES if plain(name) == plain(text)), None)
 
 
-def read_entry(name: str) -> Samples:
+def read_entry(name: str, settings: ReadSettings) -> Samples:
     entry = ENTRIES[name]
-    samples = entry.read([_obtain(name, file) for file in entry.files])
-    return replace(samples, name=name, classes=entry.classes)
+    files = {_obtain(name, file): md5 for file, md5 in entry.files.items()}
+    paths = [unpacked(path, md5) if path.name.endswith(ARCHIVES) else path for path, md5 in files.items()]
+    try:
+        samples = entry.read(paths, settings)
+    except Refused:
+        raise
+    except (ValueError, LookupError, StopIteration) as error:
+        raise Refused(
+            f"{next(iter(files))} is not laid out as {name} is published ({error!r:.120}). Replace it."
+        ) from None
+    named = not isinstance(entry.classes, int) and len(entry.classes) == len(samples.classes)
+    return replace(samples, name=name, classes=entry.classes if named else samples.classes)  # type: ignore[arg-type]
 
 
 def _by_hand(name: str) -> Path:
@@ -115,21 +63,24 @@ def _by_hand(name: str) -> Path:
 
 
 def _local_copy(name: str, file: str) -> Path | None:
-    entry = ENTRIES[name]
+    entry, file = ENTRIES[name], Path(file).name
     places = [entry.installed and entry.installed / file, downloaded(name, file), _by_hand(name) / file]
     return next((path for path in places if path and os.access(path, os.R_OK)), None)
 
 
 def _obtain(name: str, file: str) -> Path:
-    entry = ENTRIES[name]
+    entry, md5 = ENTRIES[name], ENTRIES[name].files[file]
     path = _local_copy(name, file)
     if path is None:
         package = f"run `sudo apt install {entry.debian}` (Debian, Ubuntu), or " if entry.debian else ""
-        cure = f"To get it, {package}put {', '.join(entry.files)} from {entry.url} in {_by_hand(name)}."
-        return download(name, entry.url, file, entry.files[file], cure)
-    if path.parent != entry.installed and checksum(path, "md5") != entry.files[file]:
+        wanted = ", ".join(Path(each).name for each in entry.files)
+        cure = f"To get it, {package}put {wanted} from {entry.home or entry.url.partition('{')[0]} in {_by_hand(name)}."
+        if not entry.url:
+            raise Refused(f"{name} cannot be downloaded by a program. {cure}")
+        return download(name, entry.url.format(quote(file)), Path(file).name, md5, cure)
+    if md5 and path.parent == _by_hand(name) and checksum(path, "md5") != md5:
         raise Refused(
-            f"{path} is not the published file of {name}: its MD5 is not {entry.files[file]}. "
+            f"{path} is not the published file of {name}: its MD5 is not {md5}. "
             "Delete or replace it; or, to use your own files as they are, give their folder as the data."
         )
     return path

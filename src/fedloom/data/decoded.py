@@ -5,13 +5,16 @@ import json
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
 from fedloom.data.samples import Samples
 from fedloom.settings.cache import cached
+from fedloom.settings.errors import Refused
 
-LAYOUT = 1  # part of every key: raise it when an entry's files, or what a reader makes of a file, change
+LAYOUT = 2  # part of every key: raise it when an entry's files, or what a reader makes of a file, change
+Opened = TypeVar("Opened")
 
 
 def checksum(path: Path, kind: str = "sha256") -> str:
@@ -19,28 +22,46 @@ def checksum(path: Path, kind: str = "sha256") -> str:
         return hashlib.file_digest(file, lambda: hashlib.new(kind, usedforsecurity=False)).hexdigest()
 
 
+def entry(recipe: Any, build: Callable[[Path], object], open: Callable[[Path], Opened]) -> Opened:
+    """Open the cache's entry for `recipe`, which is any JSON value, building it if need be."""
+    key = hashlib.sha256(json.dumps([LAYOUT, recipe]).encode()).hexdigest()[:32]
+    folder = cached("data", key, build)
+    try:
+        return open(folder)
+    except (OSError, ValueError, EOFError):  # cleaners of caches remove single files
+        shutil.rmtree(folder)
+        return open(cached("data", key, build))
+
+
+def needs_disk(folder: Path, size: int, what: str) -> None:
+    if size > (free := shutil.disk_usage(folder).free):
+        raise Refused(
+            f"{what} needs {size / 1e9:,.1f} GB in the cache, and {free / 1e9:,.1f} GB is free. Lower "
+            "image_size, free some space, or set FEDLOOM_CACHE to a folder on a larger disk."
+        )
+
+
+def mapped(folder: Path) -> np.ndarray:
+    return np.load((folder / "x.npy").resolve(), mmap_mode="r")
+
+
 def decode_once(files: Sequence[Path], recipe: str, decode: Callable[[], Samples]) -> Samples:
-    """Return the samples and classes of `decode()`, which must depend only on `files` and `recipe`."""
+    """Return `decode()`, which must depend only on `files` and `recipe`."""
 
     def build(folder: Path) -> None:
-        samples = decode()
-        for name in ("x", "y", "is_test"):
-            np.save(folder / f"{name}.npy", getattr(samples, name))
-        (folder / "classes.json").write_text(json.dumps(samples.classes))
+        fields = vars(decode())
+        arrays = {name: value for name, value in fields.items() if isinstance(value, np.ndarray)}
+        needs_disk(folder, fields["x"].nbytes, f"Decoding {files[0]}")
+        for name, array in arrays.items():
+            np.save(folder / f"{name}.npy", np.ascontiguousarray(array))
+        (folder / "facts.json").write_text(json.dumps({k: v for k, v in fields.items() if k not in arrays}))
 
-    key = hashlib.sha256(json.dumps([LAYOUT, recipe, *map(checksum, files)]).encode()).hexdigest()[:32]
-    entry = cached("data", key, build)
-    try:
-        return _open(entry)
-    except (OSError, ValueError, EOFError):  # cleaners of caches remove single files
-        shutil.rmtree(entry)
-        return _open(cached("data", key, build))
+    def open(folder: Path) -> Samples:
+        facts = json.loads((folder / "facts.json").read_bytes())
+        facts = {name: tuple(value) if isinstance(value, list) else value for name, value in facts.items()}
+        arrays = (name for name in Samples.__dataclass_fields__ if name not in facts and name != "x")
+        return Samples(
+            x=mapped(folder), **facts, **{name: np.load(folder / f"{name}.npy") for name in arrays}
+        )
 
-
-def _open(entry: Path) -> Samples:
-    return Samples(
-        x=np.load((entry / "x.npy").resolve(), mmap_mode="r"),
-        y=np.load(entry / "y.npy"),
-        classes=tuple(json.loads((entry / "classes.json").read_bytes())),
-        is_test=np.load(entry / "is_test.npy"),
-    )
+    return entry([recipe, *(file.name for file in files), *map(checksum, files)], build, open)

@@ -14,19 +14,19 @@ def downloaded(dataset: str, file: str) -> Path:
     return cache_root() / "downloads" / f"{dataset}-{file}" / file
 
 
-def download(dataset: str, base_url: str, file: str, md5: str, cure: str) -> Path:
+def download(dataset: str, url: str, file: str, md5: str | None, cure: str) -> Path:
     """Fetch `file` in one attempt, or refuse with `cure`, which says how else to get it."""
     try:
         key = downloaded(dataset, file).parent.name
-        return cached("downloads", key, lambda folder: _fetch(base_url + file, md5, folder / file)) / file
+        return cached("downloads", key, lambda folder: _fetch(url, md5, folder / file)) / file
     except OSError as error:  # which the errors of requests are
         cause = f"failed ({error.strerror or type(error).__name__})"
     except ValueError:
         cause = "gave a file with the wrong checksum"
-    raise Refused(f"There is no local copy of {dataset}, and downloading {base_url}{file} {cause}. {cure}")
+    raise Refused(f"There is no local copy of {dataset}, and downloading {url} {cause}. {cure}")
 
 
-def _fetch(url: str, md5: str, target: Path) -> None:
+def _fetch(url: str, md5: str | None, target: Path) -> None:
     import pooch
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress
@@ -51,4 +51,4 @@ def _fetch(url: str, md5: str, target: Path) -> None:
 
         pooch.get_logger().setLevel(logging.WARNING)  # its own line names a scratch folder
         fetch = pooch.HTTPDownloader(progressbar=Bar(), chunk_size=2**16, timeout=TIMEOUT)
-        pooch.retrieve(url, f"md5:{md5}", target.name, target.parent, downloader=fetch)
+        pooch.retrieve(url, md5 and f"md5:{md5}", target.name, target.parent, downloader=fetch)

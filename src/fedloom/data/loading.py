@@ -1,66 +1,75 @@
 """From what the user names or hands over to data that is dealt to clients."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fedloom.core.data import FederatedData
-from fedloom.data import idx, saved
+from fedloom.data import saved
 from fedloom.data.datasets import ENTRIES, read_entry
+from fedloom.data.findings import findings
 from fedloom.data.objects import read_objects
+from fedloom.data.readers import read_path
 from fedloom.data.samples import Samples
 from fedloom.data.splitting import refuse_contradictions, split
+from fedloom.data.transforms import resized, shifted
 from fedloom.settings.errors import Refused
 from fedloom.settings.names import choose
+from fedloom.settings.reading import ReadSettings
 from fedloom.settings.splitting import SplitSettings
-
-# By what each looks for. A reader returns None if the path holds nothing in its format.
-READERS: dict[str, Callable[[Path], Samples | None]] = {
-    "IDX files such as train-images-idx3-ubyte.gz": idx.read_path,
-}
 
 
 def load(settings: SplitSettings, given: Any = None) -> FederatedData:
     """Read `settings.data`, or the Python objects in `given`, and deal it to clients unless it has them."""
-    found = _read(settings.data) if given is None else read_objects(given)
-    data = split(found, settings) if isinstance(found, Samples) else found
+    return deal(read(settings, given), settings)
+
+
+def deal(found: Samples | FederatedData, settings: SplitSettings) -> FederatedData:
+    data = found
+    if isinstance(data, Samples):
+        data = split(replace(data, notes=(*data.notes, *_skipped(data))), settings)
+        data = shifted(replace(data, notes=(*data.notes, *findings(data))), settings)
     if not data.dealt:
         refuse_contradictions(settings, data)
     return data
 
 
-def _read(source: str) -> Samples | FederatedData:
+def _skipped(samples: Samples) -> list[str]:
+    count, shown = len(samples.skipped), "; ".join(samples.skipped[:3])
+    return [f"Skipped ({count:,}): {shown}{'; `fedloom inspect` lists all' * (count > 3)}."] * bool(count)
+
+
+def read(settings: ReadSettings, given: Any = None) -> Samples | FederatedData:
+    try:
+        found = _read(settings) if given is None else read_objects(given)
+    except OSError as error:
+        cause = f"{error.filename or settings.data}: {error.strerror or error}"
+        raise Refused(f"Cannot load {cause}. Check permissions, and free space for the cache.") from None
+    for name, column in (("group_by", "groups"), ("client_column", "owners")):
+        if getattr(settings, name) and getattr(found, column, ()) is None:
+            raise Refused(
+                f"{name} cannot apply: this data has no such column, and no file names. Leave it out."
+            )
+    return resized(found, settings)
+
+
+def _read(settings: ReadSettings) -> Samples | FederatedData:
+    source = settings.data
     try:
         path = Path(source).expanduser()
         exists = bool(source) and path.exists()
     except (RuntimeError, OSError):  # an unknown ~user, or a name too long
         exists = False
     try:
-        try:
-            name = choose("data set", source, ENTRIES)
-        except Refused as unknown:
-            if exists:
-                return _read_path(path.absolute())
+        name = choose("data set", source, ENTRIES)
+    except Refused as unknown:
+        if not exists:
             raise Refused(f"{unknown} There is no such file or folder either.") from None
-        samples = read_entry(name)
-    except OSError as error:
-        cause = f"{error.filename or source}: {error.strerror or error}"
-        raise Refused(f"Cannot load {cause}. Check permissions, and free space for the cache.") from None
+        path = path.absolute().parent if path.name == saved.MANIFEST else path.absolute()
+        if (path / saved.MANIFEST).exists():
+            return saved.read_split(path)
+        return replace(read_path(path, settings), name=path.resolve().name)
+    samples = read_entry(name, settings)
     # The name wins, so that a settings file means the same in every working directory.
     note = f"{source} is taken from the catalogue. Write ./{source} for the folder of that name."
     return replace(samples, notes=(*samples.notes, note)) if exists else samples
-
-
-def _read_path(path: Path) -> Samples | FederatedData:
-    if path.name == saved.MANIFEST:
-        path = path.parent
-    if (path / saved.MANIFEST).exists():
-        return saved.read_split(path)
-    for read in READERS.values():
-        if samples := read(path):
-            return replace(samples, name=path.resolve().name)
-    raise Refused(
-        f"Found no data in {path}. Give a saved split (a folder with {saved.MANIFEST}), "
-        f"or a folder of {' or '.join(READERS)}."
-    )

@@ -1,4 +1,4 @@
-"""PFLlib's `pat` split, sample for sample, for comparing with results that were published on it."""
+"""PFLlib's splits, sample for sample, for comparing with results that were published on them."""
 
 import math
 
@@ -11,6 +11,10 @@ from fedloom.data.schemes import Request, check_classes_fit
 from fedloom.settings.errors import Refused
 
 SEED = 1
+MAX_DRAWS, MAX_WORK = (
+    1000,
+    5 * 10**7,
+)  # attempts, and samples and shares drawn in all; PFLlib would try for ever
 CURE = "Change clients or classes_per_client, or use the pathological split."
 
 
@@ -54,7 +58,70 @@ def pat(request: Request) -> tuple[Shares, Shares]:
     return _train_and_test(rows, sizes, request.rng)
 
 
+def dirichlet(request: Request) -> tuple[Shares, Shares]:
+    least = int(min(40, len(request.labels) / request.settings.clients / 2))
+    rows, sizes = _draw(request, None, max(least, 2))
+    return _train_and_test(rows, sizes, request.rng)
+
+
+def extended_dirichlet(request: Request) -> tuple[Shares, Shares]:
+    clients, each, classes = (
+        request.settings.clients,
+        request.settings.classes_per_client,
+        len(request.classes),
+    )
+    check_classes_fit(classes, request.settings)
+    for _ in range(min(MAX_DRAWS, 1 + 200_000 // clients)):
+        holds = np.zeros((classes, clients), bool)
+        for client in range(clients):
+            holds[request.rng.choice(classes, each, replace=False), client] = True
+        if holds.sum(1).min() >= max(each * clients // classes // 2, 1):
+            rows, sizes = _draw(request, holds, 10)
+            mixed = [request.rng.permutation(part) for part in np.split(rows, np.cumsum(sizes)[:-1])]
+            return _train_and_test(np.concatenate(mixed), sizes, request.rng)
+    raise Refused(
+        "PFLlib's exdir split finds no holders for some class. Raise clients or classes_per_client."
+    )
+
+
+def _draw(request: Request, holds: np.ndarray | None, least: int) -> tuple[np.ndarray, np.ndarray]:
+    """All rows, client by client, and the clients' sizes."""
+    clients, total, rng = request.settings.clients, len(request.labels), request.rng
+    by_class = np.split(
+        np.argsort(request.labels, kind="stable"), np.cumsum(np.bincount(request.labels))[:-1]
+    )
+    draws = min(MAX_DRAWS, 1 + MAX_WORK // (total + 10 * clients * len(by_class)))
+    for _ in range(draws):
+        sizes, rows, owners = np.zeros(clients, np.int64), [], []
+        for label, own in enumerate(by_class):
+            rows.append(rng.permutation(own))
+            shares = rng.dirichlet(np.full(clients, request.settings.alpha)) * (sizes < total / clients)
+            shares = shares if holds is None else shares * holds[label]
+            if not shares.sum() > 0:
+                raise Refused(
+                    f"PFLlib's split leaves no client to take class {request.classes[label]!r}. Raise alpha."
+                )
+            cuts = (np.cumsum(shares / shares.sum()) * len(own)).astype(int)
+            cuts[-1 if holds is None else np.flatnonzero(holds[label])[-1] :] = len(own)
+            sizes += (counts := np.diff(cuts, prepend=0))
+            owners.append(np.repeat(np.arange(clients), counts))
+        if sizes.min() >= least:
+            return np.concatenate(rows)[np.argsort(np.concatenate(owners), kind="stable")], sizes
+    raise Refused(
+        f"In {draws} draws, PFLlib's split never gave every client {least} samples, and PFLlib would go on "
+        "trying. "
+        "Raise alpha, lower clients, or use the dirichlet split."
+    )
+
+
 def _train_and_test(rows: np.ndarray, sizes: np.ndarray, rng: Random) -> tuple[Shares, Shares]:
     shuffled = [rng.permutation(part) for part in np.split(rows, np.cumsum(sizes)[:-1])]
     cuts = list(zip(shuffled, sizes - training_size(sizes), strict=True))
     return Shares.of([part[cut:] for part, cut in cuts]), Shares.of([part[:cut] for part, cut in cuts])
+
+
+SPLITS = {  # each with its own settings
+    "pfllib-pat": (pat, ("classes_per_client", "balanced")),
+    "pfllib-dir": (dirichlet, ("alpha",)),
+    "pfllib-exdir": (extended_dirichlet, ("classes_per_client", "alpha")),
+}

@@ -24,15 +24,17 @@ def reserve(data: FederatedData, val: float, new_clients: float, seed: int) -> F
 
 
 def _with_validation(data: FederatedData, share: float, rng: Random) -> FederatedData:
-    """Each client gives the nearest whole number of samples, but keeps at least one to train on."""
+    """Each client gives the nearest whole number of samples or groups, but keeps at least one to train on."""
     if data.val is not None:
         raise Refused("The data has validation samples of its own. Leave val out.")
-    sizes = data.train.sizes
+    owners = np.repeat(np.arange(data.clients), data.train.sizes)
+    groups = np.arange(len(owners)) if data.groups is None else data.groups[data.train.rows]
+    _, leaders, followed = np.unique(groups, return_index=True, return_inverse=True)
+    sizes = np.bincount(owners[leaders], minlength=data.clients)
     given = np.minimum(np.round(share * sizes).astype(np.int64), np.maximum(sizes - 1, 0))
     if not given.any():
         raise Refused(f"val = {share} holds out no sample of any client. Raise it.")
-    owners = np.repeat(np.arange(data.clients), sizes)
-    held = ranks(owners, rng) < given[owners]
-    offsets = np.concatenate([[0], np.cumsum(given)])
+    held = (ranks(owners[leaders], rng) < given[owners[leaders]])[followed]
+    offsets = np.concatenate([[0], np.cumsum(np.bincount(owners[held], minlength=data.clients))])
     train = Shares(data.train.rows[~held], data.train.offsets - offsets)
     return replace(data, train=train, val=Shares(data.train.rows[held], offsets))

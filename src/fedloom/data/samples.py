@@ -1,16 +1,19 @@
 """What every reader returns: labelled samples that are not yet dealt to clients."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from fedloom.settings.errors import Refused
+TRAIN, VAL, TEST = 0, 1, 2
+PER_ROW = ("y", "is_test", "is_val", "owners", "groups")
 
 
 @dataclass(frozen=True)
 class Samples:
-    """`x`, `y` and `classes` are as in `FederatedData`."""
+    """The fields that `FederatedData` has too mean the same."""
 
     x: np.ndarray
     y: np.ndarray
@@ -20,11 +23,21 @@ class Samples:
     owners: np.ndarray | None = None  # per row: its client, where the clients come with the data
     client_names: tuple[str, ...] | None = None
     notes: tuple[str, ...] = ()
+    is_val: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+    skipped: tuple[str, ...] = ()  # each a file and the reason
+
+    def subset(self, rows: np.ndarray) -> "Samples":
+        """The facts about those rows. `x` stays whole, since it may be far larger than memory."""
+        return replace(
+            self, **{name: column[rows] for name in PER_ROW if (column := getattr(self, name)) is not None}
+        )
 
 
 def natural_order(name: str) -> list[str | int]:
     """A sort key that puts 2 before 10."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d{1,99})", name))]
 
 
 def number_classes(labels: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:
@@ -33,6 +46,41 @@ def number_classes(labels: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:
     if values.dtype.kind == "U":
         order = sorted(range(len(values)), key=lambda i: natural_order(values[i]))
         values, y = values[order], np.argsort(order)[y]
-    if len(values) < 2:
-        raise Refused(f"The labels are only {values.tolist()}. Give data with at least two classes.")
     return y.astype(np.int64), tuple(map(str, values.tolist()))
+
+
+def assemble(
+    format: str,
+    x: np.ndarray,
+    labels: Any,
+    parts: Any = None,
+    clients: Any = None,
+    groups: Any = None,
+    *,
+    names: Sequence[str] | None = None,
+    notes: Sequence[str] = (),
+    **preprocessing: Any,
+) -> Samples:
+    """Samples from a label, a part, a client and a group per row. `names` are those of the labels 0, 1,
+    ..."""
+    labels, notes = np.asarray(labels), list(notes)
+    y, classes = number_classes(labels)
+    if names and labels.dtype.kind in "iu" and 0 <= labels.min() <= labels.max() < len(names):
+        classes = tuple(str(names[int(label)]) for label in classes)
+    parts = np.zeros(len(y), np.int64) if parts is None else np.asarray(parts)
+    if VAL in parts and TEST not in parts:
+        parts = np.where(parts == VAL, TEST, parts)
+        notes.append("There is no labelled test set, so the validation set serves as one.")
+    owners, client_names = (None, None) if clients is None else number_classes(np.asarray(clients))
+    return Samples(
+        x,
+        y,
+        classes,
+        is_test=parts == TEST,
+        is_val=parts == VAL if VAL in parts else None,
+        owners=owners,
+        client_names=client_names,
+        groups=None if groups is None else np.unique(groups, return_inverse=True)[1],
+        notes=tuple(notes),
+        preprocessing={"format": format, **preprocessing},
+    )

@@ -18,6 +18,7 @@ from fedloom.settings.schema import Checked
 FORMAT_VERSION = 1
 MANIFEST = "split.json"
 ARRAYS = ("x", "y", "train_rows", "train_offsets", "test_rows", "test_offsets")
+OPTIONAL = ("val_rows", "val_offsets", "groups")
 
 
 class Manifest(Checked):
@@ -30,6 +31,7 @@ class Manifest(Checked):
     shift: float
     recipe: dict[str, Any]
     notes: tuple[str, ...]
+    preprocessing: dict[str, Any] = Field(default_factory=dict)
     sha256: dict[str, str]
 
 
@@ -58,8 +60,10 @@ def save_split(data: FederatedData, folder: str | os.PathLike[str]) -> None:
 
 
 def _write(data: FederatedData, folder: Path) -> None:
-    arrays = (data.x, data.y, data.train.rows, data.train.offsets, data.test.rows, data.test.offsets)
-    for name, array in zip(ARRAYS, arrays, strict=True):
+    values = [data.x, data.y, data.train.rows, data.train.offsets, data.test.rows, data.test.offsets]
+    values += [data.val and data.val.rows, data.val and data.val.offsets, data.groups]  # type: ignore[list-item]
+    arrays = {name: array for name, array in zip(ARRAYS + OPTIONAL, values, strict=True) if array is not None}
+    for name, array in arrays.items():
         np.save(folder / f"{name}.npy", np.ascontiguousarray(array), allow_pickle=False)
     with (folder / "counts.csv").open("w", encoding="ascii") as file:
         file.write("part,client,class,samples\n")
@@ -71,7 +75,7 @@ def _write(data: FederatedData, folder: Path) -> None:
     manifest = Manifest(
         format_version=FORMAT_VERSION,
         class_count=len(data.classes),
-        sha256={name: checksum(folder / f"{name}.npy") for name in ARRAYS},
+        sha256={name: checksum(folder / f"{name}.npy") for name in arrays},
         **{name: getattr(data, name) for name in Manifest.model_fields if hasattr(data, name)},
     )
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
@@ -108,11 +112,16 @@ def read_split(folder: Path) -> FederatedData:
 
     x = array("x")
     y, train_rows, train_offsets, test_rows, test_offsets = (np.array(array(name)) for name in ARRAYS[1:])
+    val_rows, val_offsets, groups = (
+        np.array(array(name)) if name in manifest.sha256 else None for name in OPTIONAL
+    )
     data = FederatedData(
         x,
         y,
         train=Shares(train_rows, train_offsets),
         test=Shares(test_rows, test_offsets),
+        val=None if val_rows is None or val_offsets is None else Shares(val_rows, val_offsets),
+        groups=groups,
         dealt=False,
         **manifest.model_dump(exclude={"format_version", "class_count", "sha256"}),
     )
@@ -142,6 +151,8 @@ def _consistent(data: FederatedData) -> bool:
         and divides(data.train)
         and divides(data.test)
         and len(data.test) == data.clients
+        and (data.val is None or (divides(data.val) and len(data.val) == data.clients))
+        and (data.groups is None or (indexes(data.groups, len(data.y)) and len(data.groups) == len(data.y)))
         and (data.client_names is None or len(data.client_names) == data.clients)
         and not np.isin(data.test.rows, data.train.rows).any()
     )

@@ -48,8 +48,13 @@ def dirichlet(request: Request) -> np.ndarray:
         )
     totals = np.bincount(request.labels)
     for _ in range(MAX_DRAWS if shares <= 10**5 else 1):  # among very many clients, another draw is no better
-        by_class = np.concatenate([_draw_owners(total, request) for total in totals])
-        sizes = np.bincount(by_class, minlength=clients)
+        sizes, drawn = np.zeros(clients, np.int64), []
+        for total in totals:
+            room = sizes < len(request.labels) / clients if request.settings.capped else np.True_
+            counts = apportion(total, _shares(clients, request, room), rng)
+            drawn.append(np.repeat(np.arange(clients), counts))
+            sizes += counts
+        by_class = np.concatenate(drawn)
         if sizes.min() >= request.minimum:
             break
     owners = np.empty(len(by_class), np.int64)
@@ -64,12 +69,34 @@ def dirichlet(request: Request) -> np.ndarray:
     return owners
 
 
-def _draw_owners(total: int, request: Request) -> np.ndarray:
-    clients, rng = request.settings.clients, request.rng
+def _shares(count: int, request: Request, allowed: np.ndarray | np.bool_ = np.True_) -> np.ndarray:
+    """A Dirichlet draw, up to its scale. Only the `allowed` get a share, unless none is."""
     alpha = np.clip(request.settings.alpha, 1e-100, 1e100)  # floats tell no difference beyond
     # Gamma(α) = Gamma(α + 1) · U^(1/α), taken in logarithms because at small α every draw underflows to 0.
-    logs = np.log(rng.standard_gamma(alpha + 1, clients)) - rng.standard_exponential(clients) / alpha
-    return np.repeat(np.arange(clients), apportion(total, np.exp(logs - logs.max()), rng))
+    logs = (
+        np.log(request.rng.standard_gamma(alpha + 1, count)) - request.rng.standard_exponential(count) / alpha
+    )
+    logs = np.where(allowed, logs, -np.inf) if allowed.any() else logs
+    return np.exp(logs - logs.max())
+
+
+def quantity(request: Request) -> np.ndarray:
+    clients = request.settings.clients
+    rest = apportion(len(request.labels) - clients * request.minimum, _shares(clients, request), request.rng)
+    return request.rng.permutation(np.repeat(np.arange(clients), request.minimum + rest))
+
+
+def shards(request: Request) -> np.ndarray:
+    total, each, clients = len(request.labels), request.settings.shards, request.settings.clients
+    if total // (each * clients) * each < max(request.minimum, 1):
+        raise Refused(
+            f"{total:,} samples are too few for {each * clients:,} shards. Lower shards, clients or "
+            "min_samples."
+        )
+    owners = np.empty(total, np.int64)
+    takers = request.rng.permutation(each * clients) // each
+    owners[shuffled_groups(request.labels, request.rng)] = takers[np.arange(total) * len(takers) // total]
+    return owners
 
 
 def check_classes_fit(classes: int, settings: SplitSettings) -> None:
@@ -85,15 +112,25 @@ def check_classes_fit(classes: int, settings: SplitSettings) -> None:
 
 
 def pathological(request: Request) -> np.ndarray:
-    settings, rng, totals = request.settings, request.rng, np.bincount(request.labels)
-    check_classes_fit(len(totals), settings)
+    settings = request.settings
+    if not settings.balanced and settings.clients * settings.classes_per_client == len(request.classes):
+        request.notes.append("Each class has one holder, so balanced=False changes no client's size.")
+    return _among_holders(
+        request, np.ones if settings.balanced else lambda count: request.rng.uniform(0.1, 1, count)
+    )
+
+
+def extended_dirichlet(request: Request) -> np.ndarray:
+    return _among_holders(request, lambda count: _shares(count, request))
+
+
+def _among_holders(request: Request, weights: Callable[[int], np.ndarray]) -> np.ndarray:
+    rng, totals = request.rng, np.bincount(request.labels)
+    check_classes_fit(len(totals), request.settings)
     held = _choose_holders(request, totals)
     for label, entries in held.by_class():
         holders = entries.stop - entries.start
-        weights = np.ones(holders) if settings.balanced else rng.uniform(0.1, 1, holders)
-        held.count[entries] += apportion(totals[label] - holders, weights, rng)
-    if not settings.balanced and len(held.label) == len(totals):
-        request.notes.append("Each class has one holder, so balanced=False changes no client's size.")
+        held.count[entries] += apportion(totals[label] - holders, weights(holders), rng)
     request.note_top_up(held.sizes)
     held = held.topped_up(request.minimum, keep=1)
     if (smallest := held.sizes.min()) < request.minimum:
@@ -141,6 +178,9 @@ class Scheme:
 
 SCHEMES = {
     "iid": Scheme(iid),
-    "dirichlet": Scheme(dirichlet, ("alpha",)),
+    "dirichlet": Scheme(dirichlet, ("alpha", "capped")),
+    "extended-dirichlet": Scheme(extended_dirichlet, ("classes_per_client", "alpha")),
+    "shards": Scheme(shards, ("shards",)),
+    "quantity": Scheme(quantity, ("alpha",)),
     "pathological": Scheme(pathological, ("classes_per_client", "balanced")),
 }

@@ -1,60 +1,84 @@
 """Turn samples into clients with training and test data, and record how."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fedloom.core.data import FederatedData, Shares
 from fedloom.data import pfllib_splits
-from fedloom.data.holdings import Holdings, Random
+from fedloom.data.holdings import Holdings, Random, ranks
 from fedloom.data.holdout import deal_test_set, hold_out
-from fedloom.data.samples import Samples
+from fedloom.data.samples import TEST, TRAIN, VAL, Samples
 from fedloom.data.schemes import SCHEMES, Request
 from fedloom.settings.errors import Refused
-from fedloom.settings.splitting import MAX_CLIENTS, SplitSettings
+from fedloom.settings.splitting import DEALING, MAX_CLIENTS, SplitSettings
 
-Dealt = tuple[Shares, Shares, dict[str, Any]]  # training rows, test rows, recipe
+Dealt = tuple[np.ndarray, np.ndarray, dict[str, Any]]  # each row's client (or −1), its part, and the recipe
 
 
 def split(samples: Samples, settings: SplitSettings) -> FederatedData:
-    notes = list(samples.notes)
-    if samples.owners is not None:
-        train, test, recipe = _keep_clients(samples, samples.owners, settings, notes)
-    elif settings.split == "pfllib-pat":
+    if len(samples.classes) < 2:
+        raise Refused(f"The labels are only {list(samples.classes)}. Give data with at least two classes.")
+    notes, names, val = list(samples.notes), samples.client_names, None
+    if settings.redeal:
+        samples, names = replace(samples, owners=None), None
+    if samples.owners is None and (
+        given := [n for n in ("largest", "drop_below", "clients_per_site") if getattr(settings, n)]
+    ):
+        raise Refused(f"{given[0]} is for data that comes with its own clients. Leave it out.")
+    if samples.owners is None and settings.split in pfllib_splits.SPLITS:
         train, test, recipe = _deal_as_pfllib(samples, settings, notes)
     else:
-        train, test, recipe = _deal(samples, settings, notes)
+        if samples.owners is not None:
+            owners, names = _choose_clients(samples.owners, names, settings, notes)
+            samples = replace(samples, owners=owners)
+        owners, parts, recipe = _in_groups(samples, settings, notes)
+        clients, each = recipe["clients"], settings.clients_per_site or 1
+        if each > 1:
+            sites = names or range(clients // each)
+            names = tuple(f"{site}-{number}" for site in sites for number in range(each))
+        train, val, test = (
+            _shares(owners, np.flatnonzero((parts == part) & (owners >= 0)), clients)
+            for part in (TRAIN, VAL, TEST)
+        )
+    if not len(train.rows):
+        raise Refused("The data has no training samples. Give its training part too.")
     if recipe["pooled"] and samples.is_test.any():
         notes.append(
             "Training and test data were pooled and 25% per client held out, "
             "so scores are not comparable with those on the data's own test set."
         )
-    if len(untrained := np.setdiff1d(np.arange(len(samples.classes)), samples.y[train.rows])):
-        names = ", ".join(repr(samples.classes[label]) for label in untrained[:10])
-        notes.append(f"Classes found only in test data ({len(untrained)}): {names}.")
-    if unscored := np.count_nonzero(test.sizes == 0):
-        notes.append(f"Clients with no test data, which train but are not scored: {unscored:,}.")
     return FederatedData(
         samples.x,
         samples.y,
         samples.classes,
         train,
         test,
+        val if val and len(val.rows) else None,
+        groups=samples.groups,
         name=samples.name,
-        client_names=samples.client_names,
+        client_names=names,
         dealt=samples.owners is None,
         recipe=recipe,
+        preprocessing=samples.preprocessing,
         notes=tuple(notes),
     )
 
 
 def refuse_contradictions(settings: SplitSettings, data: FederatedData) -> None:
     """Where the clients came with the data, a split setting that the user gave must already hold."""
-    facts: Mapping[str, Any] = {**data.recipe, "clients": data.clients}
-    for name in SplitSettings.model_fields:
+    facts: Mapping[str, Any] = {
+        "rotations": 1,
+        "noise": 0,
+        "redeal": False,
+        **data.recipe,
+        "clients": data.clients,
+    }
+    for name in DEALING:
         asked = getattr(settings, name)
-        if name in ("data", "seed") or name not in settings.model_fields_set or asked is None:
+        if name not in settings.model_fields_set or asked is None:
             continue
         if name == "min_samples" and asked <= (data.train.sizes + data.test.sizes).min():
             continue
@@ -62,7 +86,7 @@ def refuse_contradictions(settings: SplitSettings, data: FederatedData) -> None:
             actual = f"with {name} = {facts[name]!r}" if name in facts else "in another way"
             raise Refused(
                 f"{name} = {asked!r} cannot apply: the data is already divided among clients, {actual}. "
-                f"Leave {name} out, or start from the undivided data."
+                f"Leave {name} out, or start from the undivided data (--redeal ignores the clients in files)."
             )
 
 
@@ -70,12 +94,40 @@ def _seed(settings: SplitSettings, default: int) -> int:
     return default if settings.split_seed is None else settings.split_seed
 
 
-def _shares(owners: np.ndarray, is_test: np.ndarray, clients: int) -> tuple[Shares, Shares]:
-    def grouped(rows: np.ndarray) -> Shares:
-        offsets = np.concatenate([[0], np.cumsum(np.bincount(owners[rows], minlength=clients))])
-        return Shares(rows[np.argsort(owners[rows], kind="stable")], offsets)
+def _shares(owners: np.ndarray, rows: np.ndarray, clients: int) -> Shares:
+    offsets = np.concatenate([[0], np.cumsum(np.bincount(owners[rows], minlength=clients))])
+    return Shares(rows[np.argsort(owners[rows], kind="stable")], offsets)
 
-    return grouped(np.flatnonzero(~is_test)), grouped(np.flatnonzero(is_test))
+
+def _parts(samples: Samples, pooled: bool) -> np.ndarray:
+    given = TEST * samples.is_test + VAL * (False if samples.is_val is None else samples.is_val)
+    return np.zeros_like(given) if pooled else given
+
+
+def _in_groups(samples: Samples, settings: SplitSettings, notes: list[str]) -> Dealt:
+    """Deal one sample of each group, and let the others follow it."""
+    deal = _deal if samples.owners is None else _keep_clients
+    if samples.groups is None:
+        return deal(samples, settings, notes)
+    given = _parts(samples, settings.pooled)
+    if crossing := len(np.intersect1d(samples.groups[given == TRAIN], samples.groups[given == TEST])):
+        cause = f"{crossing:,} groups have samples in both the given training and test data"
+        if settings.group_by:
+            raise Refused(f"{cause}. Add --pooled to split the data anew, or mend the files.")
+        notes.append(f"{cause}, which makes scores look better than they are. --pooled splits the data anew.")
+    sites = np.zeros_like(given) if samples.owners is None else samples.owners + 1
+    _, leaders, followed = np.unique(
+        (samples.groups * (sites.max() + 1) + sites) * 3 + given, return_index=True, return_inverse=True
+    )
+    notes.append(
+        f"The {len(np.unique(samples.groups)):,} groups were kept whole, so shares and minimum sizes count "
+        "groups."
+    )
+    owners, parts, recipe = deal(samples.subset(leaders), settings, notes)
+    owners, parts = owners[followed], parts[followed]
+    # A group that two clients share must not be held out by one and trained on by the other.
+    parts[(given == TRAIN) & np.isin(samples.groups, samples.groups[parts == TRAIN])] = TRAIN
+    return owners, parts, recipe
 
 
 def _request(
@@ -103,40 +155,82 @@ def _recipe(settings: SplitSettings, own: tuple[str, ...], notes: list[str]) -> 
 
 
 def _deal(samples: Samples, settings: SplitSettings, notes: list[str]) -> Dealt:
-    scheme, seed = SCHEMES[settings.split], _seed(settings, settings.seed)
-    is_test = np.zeros_like(samples.is_test) if settings.pooled else samples.is_test
-    labels = samples.y[~is_test]
+    scheme, seed, parts = (
+        SCHEMES[settings.split],
+        _seed(settings, settings.seed),
+        _parts(samples, settings.pooled),
+    )
+    labels = samples.y[parts == TRAIN]
     request = _request(labels, samples.classes, settings, seed, notes)
-    owners = np.empty(len(is_test), np.int64)
-    owners[~is_test] = scheme.deal(request)
-    if is_test.any():
-        training = Holdings.of(owners[~is_test], labels, settings.clients)
-        owners[is_test] = deal_test_set(training, samples.y[is_test], request.rng)
+    owners = np.empty(len(parts), np.int64)
+    owners[parts == TRAIN] = scheme.deal(request)
+    if TEST not in parts:
+        parts = TEST * hold_out(owners, request.rng)
     else:
-        is_test = hold_out(owners, request.rng)
+        training = Holdings.of(owners[parts == TRAIN], labels, settings.clients)
+        for rows in filter(np.any, (parts == TEST, parts == VAL)):
+            owners[rows] = deal_test_set(training, samples.y[rows], request.rng)
     recipe = _recipe(settings, scheme.settings, notes)
-    recipe |= {"min_samples": request.minimum, "pooled": settings.pooled, "split_seed": seed}
-    return *_shares(owners, is_test, settings.clients), recipe
+    return (
+        owners,
+        parts,
+        recipe | {"min_samples": request.minimum, "pooled": settings.pooled, "split_seed": seed},
+    )
 
 
-def _deal_as_pfllib(samples: Samples, settings: SplitSettings, notes: list[str]) -> Dealt:
-    seed = _seed(settings, pfllib_splits.SEED)
-    train, test = pfllib_splits.pat(_request(samples.y, samples.classes, settings, seed, notes))
-    recipe = _recipe(settings, SCHEMES["pathological"].settings, notes)
-    return train, test, recipe | {"pooled": True, "split_seed": seed}
+def _deal_as_pfllib(
+    samples: Samples, settings: SplitSettings, notes: list[str]
+) -> tuple[Shares, Shares, dict[str, Any]]:
+    if settings.group_by:
+        raise Refused(f"The {settings.split} split cannot keep groups whole. Choose another split.")
+    seed, (deal, own) = _seed(settings, pfllib_splits.SEED), pfllib_splits.SPLITS[settings.split]
+    train, test = deal(_request(samples.y, samples.classes, settings, seed, notes))
+    return train, test, _recipe(settings, own, notes) | {"pooled": True, "split_seed": seed}
 
 
-def _keep_clients(samples: Samples, owners: np.ndarray, settings: SplitSettings, notes: list[str]) -> Dealt:
+def _choose_clients(
+    owners: np.ndarray, names: tuple[str, ...] | None, settings: SplitSettings, notes: list[str]
+) -> tuple[np.ndarray, tuple[str, ...] | None]:
+    """Leave out the clients that were not asked for; their rows get −1."""
+    if not settings.largest and not settings.drop_below:
+        return owners, names
+    sizes = np.bincount(owners)
+    kept = np.sort(np.argsort(-sizes, kind="stable")[: settings.largest])
+    if not len(kept := kept[sizes[kept] >= (settings.drop_below or 0)]):
+        raise Refused(
+            f"No client has {settings.drop_below:,} samples; the largest has {sizes.max():,}. Lower "
+            "drop_below."
+        )
+    notes.append(
+        f"Left out {len(sizes) - len(kept):,} clients with {sizes.sum() - sizes[kept].sum():,} samples."
+    )
+    numbers = np.full(len(sizes), -1)
+    numbers[kept] = np.arange(len(kept))
+    return numbers[owners], tuple(names[client] if names else str(client) for client in kept)
+
+
+def _keep_clients(samples: Samples, settings: SplitSettings, notes: list[str]) -> Dealt:
     """Keep the given clients, and the test data of those that have some."""
-    clients, is_test = int(owners.max()) + 1, samples.is_test
+    assert samples.owners is not None
+    used, parts = samples.owners >= 0, _parts(samples, settings.pooled)
+    owners, each = samples.owners[used], settings.clients_per_site or 1
+    clients, seed = (int(owners.max()) + 1) * each, _seed(settings, settings.seed)
     if clients > MAX_CLIENTS:
         raise Refused(f"The data has {clients:,} clients, and the limit is {MAX_CLIENTS:,}. Merge some.")
-    recipe: dict[str, Any] = {"clients": clients, "pooled": settings.pooled}
-    if settings.pooled or not is_test.any():
-        recipe["split_seed"] = _seed(settings, settings.seed)
-        is_test = hold_out(owners, Random(recipe["split_seed"]))
-    elif (without := np.bincount(owners[is_test], minlength=clients)[owners] == 0).any():
-        recipe["split_seed"] = _seed(settings, settings.seed)
-        is_test = is_test | without & hold_out(owners, Random(recipe["split_seed"]))
-        notes.append("Clients that came with no test data held out 25% of their samples.")
-    return *_shares(owners, is_test, clients), recipe
+    recipe = settings.model_dump(
+        include={"pooled", "largest", "drop_below", "clients_per_site"}, exclude_none=True
+    )
+    trains, tests = (np.isin(owners, owners[parts[used] == part]) for part in (TRAIN, TEST))
+    if each > 1:
+        owners = owners * each + ranks(owners * 3 + parts[used], Random([seed, 4])) % each
+    if each > 1 or (
+        trains.all() and not tests.all()
+    ):  # where some clients are only for testing, none holds out
+        recipe["split_seed"] = seed
+    if trains.all() and not tests.all():
+        free = ~tests & (parts[used] == TRAIN)
+        parts[np.flatnonzero(used)[free]] = TEST * hold_out(owners[free], Random(seed))
+        notes += ["Clients that came with no test data held out 25% of their samples."] * bool(tests.any())
+    dealt = np.full(len(used), -1)
+    dealt[used] = owners
+    return dealt, parts, {"clients": clients, **recipe}

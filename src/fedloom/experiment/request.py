@@ -21,13 +21,10 @@ from fedloom.models import MODELS
 from fedloom.settings.errors import Refused
 from fedloom.settings.files import named
 from fedloom.settings.names import choose
-from fedloom.settings.reading import ReadSettings
 from fedloom.settings.references import OBJECT, anchored, file_reference, listed
 from fedloom.settings.run import Execution, RunSettings
 from fedloom.settings.schema import check
-from fedloom.settings.splitting import SplitSettings
-
-SPLIT_ONLY = SplitSettings.model_fields.keys() - ReadSettings.model_fields.keys() - {"seed"}
+from fedloom.settings.splitting import DEALING
 
 
 @dataclass
@@ -58,6 +55,8 @@ class Request:
                     f"fedloom.resume(folder, {setting}=...) or fedloom.run(file, {setting}=...)."
                 )
         values |= {"data": _data_name(data), "algorithm": _name(algorithm), "model": _model_name(model)}
+        if isinstance(values.get("image_folder"), str):
+            values["image_folder"] = str(Path(values["image_folder"]).expanduser().absolute())
         values["client_models"] = ",".join(map(_model_name, others)) or None
         return cls(
             check(RunSettings, values),
@@ -87,9 +86,11 @@ class Request:
     def config(self, job: Job) -> dict[str, Any]:
         """What config.toml holds. A horizon that only follows the rounds is left out, and so keeps
         following."""
-        config = job.run.model_dump(exclude=set() if job.data.dealt else set(SPLIT_ONLY), exclude_none=True)
+        config = job.run.model_dump(exclude=set() if job.data.dealt else set(DEALING), exclude_none=True)
         if not job.data.dealt:
-            config |= self.run.model_dump(include=SPLIT_ONLY & self.run.model_fields_set, exclude_none=True)
+            config |= self.run.model_dump(
+                include=self.run.model_fields_set.intersection(DEALING), exclude_none=True
+            )
         if config["horizon"] == max(job.run.rounds, 1):
             del config["horizon"]
         config["set"] = {name: value for name, value in config.pop("set").items() if value is not None}
@@ -117,6 +118,7 @@ class Request:
             "client_names": data.client_names and list(data.client_names),
             "shape": list(data.shape),
             "scaling": {"scale": data.scale, "shift": data.shift},
+            "dtype": data.x.dtype.name,
             "preprocessing": data.preprocessing,
             "split": data.recipe,
             "notes": list(data.notes),

@@ -131,7 +131,12 @@ def _continue(request: Request, folder: RunFolder) -> tuple[Job, Any]:
 
 def _differences(stored: Mapping[str, Any], config: Mapping[str, Any], job: Job) -> list[str]:
     """Files may move, as fingerprints vouch for them. A setting that the folder lacks has its default."""
-    free = ("rounds", "data", *(name for name in ("model", "algorithm") if ":" in str(config.get(name))))
+    free = (
+        "rounds",
+        "data",
+        "image_folder",
+        *(name for name in ("model", "algorithm") if ":" in str(config.get(name))),
+    )
     defaults = {name: field.default for name, field in type(job.run).model_fields.items()}
     return [
         f"{name} was {before!r} and is {after!r}"

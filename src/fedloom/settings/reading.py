@@ -1,9 +1,48 @@
 """The settings that say which data to read, and how."""
 
-from pydantic import Field
+import re
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
 
 from fedloom.settings.schema import Checked
 
+MAX_SIDE = 4096
+
+
+def _sides(value: object) -> str:
+    text = "x".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    match = re.fullmatch(r"(\d+)(?:[x×,](\d+))?", text.lower().replace(" ", ""))
+    if not match or not all(0 < int(side) <= MAX_SIDE for side in match.groups("1")):
+        raise ValueError(f"give a side from 1 to {MAX_SIDE}, such as 64, or height x width, such as 48x64")
+    return f"{int(match[1])}x{int(match[2] or match[1])}"
+
+
+def sides(text: str) -> tuple[int, int]:
+    height, width = text.split("x")
+    return int(height), int(width)
+
+
+Sides = Annotated[str, BeforeValidator(_sides)]
+
 
 class ReadSettings(Checked):
-    data: str = Field("fashion-mnist-sample", description="A catalogue name, a saved split or a data folder.")
+    data: str = Field(
+        "fashion-mnist-sample", description="A catalogue name, a saved split, or your folder or file."
+    )
+    image_size: Sides | None = Field(None, description="Resize images to this side, or to height x width.")
+    channels: int | None = Field(None, ge=1, le=3, description="Read image files as grey (1) or colour (3).")
+    white: float | None = Field(None, gt=0, description="The value of white in images of over 8 bits.")
+    layout: Literal["auto", "classes", "clients"] = Field(
+        "auto", description="What the top folders of an image folder are."
+    )
+    subset: str | None = Field(None, description="Which of several sets in the folder to read.")
+    file_column: str | None = Field(None, description="The column that names or holds each image.")
+    label_column: str | None = Field(None, description="The column of the labels.")
+    client_column: str | None = Field(None, description="The column that names each sample's client.")
+    image_folder: str | None = Field(None, description="Where the images lie that a table names.")
+    row_size: Sides | None = Field(None, description="Height x width of images that are stored as flat rows.")
+    group_by: str | None = Field(
+        None,
+        description="A column, or a pattern in file names such as patient(\\d+), whose samples stay together.",
+    )

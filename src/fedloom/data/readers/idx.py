@@ -2,40 +2,40 @@
 
 import gzip
 import math
+import os
 import re
 import struct
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from fedloom.data.decoded import decode_once
+from fedloom.data.readers.tree import IMPOSTORS, Tree, one_set
 from fedloom.data.samples import Samples, number_classes
 from fedloom.settings.errors import Refused
+from fedloom.settings.reading import ReadSettings
 
 MAX_BYTES = 2**32  # per file, unpacked
-MAX_DEPTH = 3  # folders below the given one, as in data/MNIST/raw
 NAME = re.compile(
     r"(?P<set>.*?)(?P<part>train|t10k|test)[-_](?P<kind>images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?", re.I
 )
-IMPOSTORS = {b"<": "a web page", b"version https://git-lfs": "a Git LFS pointer", b"PK": "a zip archive"}
 
 
-def read_path(path: Path) -> Samples | None:
-    """Read the set in a folder, or the one that a file belongs to. None if there are no IDX files."""
-    if not path.is_dir() and not NAME.fullmatch(path.name):
+def read(tree: Tree, settings: ReadSettings) -> Samples | None:
+    """Read the set in a folder, or the one that a file belongs to."""
+    if tree.main and not NAME.fullmatch(tree.main.name):
         return None
+    whole = Tree(_home(tree.main)) if tree.main else tree
     sets = defaultdict(list)
-    for file in _search(path if path.is_dir() else _home(path), MAX_DEPTH):
-        sets[_home(file), _role(file)[0]].append(file)
-    found = [files for files in sets.values() if path.is_dir() or path in files]
-    if len(found) > 1:
-        choices = ", ".join(str(files[-1]) for files in found)
-        raise Refused(f"{path} holds several data sets. Choose one by giving one of its files: {choices}.")
-    return read_files(found[0]) if found else None
+    for file in (whole.root / file for file in whole.ending("ubyte", "ubyte.gz")):
+        if NAME.fullmatch(file.name):
+            sets[f"{os.path.relpath(_home(file), whole.given)} {_role(file)[0]}".strip(" -_.")].append(file)
+    sets = {name: files for name, files in sets.items() if not tree.main or tree.main in files}  # type: ignore[assignment]
+    return read_files(one_set(sets, settings.subset, tree.given)) if sets else None
 
 
 def read_files(files: Sequence[Path]) -> Samples:
@@ -69,17 +69,6 @@ def _home(file: Path) -> Path:
     return _home(file.parent) if wrapped else file.parent
 
 
-def _search(folder: Path, depth: int) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith((".", "__MACOSX", "lost+found")):
-            continue
-        if path.is_dir():
-            if depth:
-                yield from _search(path, depth - 1)
-        elif NAME.fullmatch(path.name) and path.is_file():
-            yield path
-
-
 def _decode(files: Sequence[Path], transposed: bool) -> Samples:
     images = [read_array(file, 3) for file in files[::2]]
     labels = [read_array(file, 1) for file in files[1::2]]
@@ -96,7 +85,9 @@ def _decode(files: Sequence[Path], transposed: bool) -> Samples:
     x = np.concatenate(images)
     y, classes = number_classes(np.concatenate(labels))
     x = np.ascontiguousarray(x.swapaxes(1, 2) if transposed else x)
-    return Samples(x[:, None], y, classes, is_test=np.arange(len(y)) >= len(labels[0]))
+    return Samples(
+        x[:, None], y, classes, is_test=np.arange(len(y)) >= len(labels[0]), preprocessing={"format": "IDX"}
+    )
 
 
 def read_array(path: Path, dimensions: int) -> np.ndarray:
@@ -111,7 +102,14 @@ def read_array(path: Path, dimensions: int) -> np.ndarray:
             header = file.read(4 + 4 * dimensions)
             if len(header) < 4 + 4 * dimensions or header[:4] != bytes([0, 0, 8, dimensions]):
                 start = (header + file.read(64)).lstrip()
-                guess = next((what for sign, what in IMPOSTORS.items() if start.startswith(sign)), None)
+                guess = next(
+                    (
+                        what
+                        for sign, what in (IMPOSTORS | {b"PK": "a zip archive"}).items()
+                        if start.startswith(sign)
+                    ),
+                    None,
+                )
                 raise bad(f"is {guess}" if guess else f"lacks the header of {dimensions}-dimensional bytes")
             shape = struct.unpack(f">{dimensions}I", header[4:])
             if not 0 < (size := math.prod(shape)) <= MAX_BYTES:

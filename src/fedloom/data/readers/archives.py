@@ -1,0 +1,38 @@
+"""Zip and tar archives, unpacked once into the cache."""
+
+import tarfile
+import zipfile
+from pathlib import Path
+
+from fedloom.data.decoded import checksum, needs_disk
+from fedloom.data.readers.tree import blaming
+from fedloom.settings.cache import cached
+from fedloom.settings.errors import Refused
+
+ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+MAX_GROWTH, ALWAYS_FINE = 200, 1 << 30  # an archive may unpack to this many times its size, or to this size
+
+
+def unpacked(archive: Path, md5: str | None = None) -> Path:
+    """The folder with its content. Links, devices and paths that lead outside are left out or refused."""
+
+    def check(size: int, folder: Path) -> None:
+        if size > max(ALWAYS_FINE, MAX_GROWTH * archive.stat().st_size):
+            raise Refused(
+                f"{archive} would unpack to {size / 1e9:,.1f} GB. If that is right, unpack it yourself."
+            )
+        needs_disk(folder, size, f"Unpacking {archive}")
+
+    def build(folder: Path) -> None:
+        with blaming(archive, "an archive"):
+            if archive.name.lower().endswith(".zip"):
+                with zipfile.ZipFile(archive) as packed:
+                    check(sum(member.file_size for member in packed.infolist()), folder)
+                    packed.extractall(folder)
+            else:
+                with tarfile.open(archive) as tar:
+                    members = [member for member in tar if member.isfile()]
+                    check(sum(member.size for member in members), folder)
+                    tar.extractall(folder, members, filter="data")
+
+    return cached("data", f"unpacked-{md5 or checksum(archive)[:32]}", build)

@@ -1,0 +1,88 @@
+"""CIFAR-10 and CIFAR-100, pickled or binary."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedloom.data.decoded import decode_once
+from fedloom.data.readers.flat import from_arrays
+from fedloom.data.readers.pickles import unpickle
+from fedloom.data.readers.tree import Tree, blaming, one_set
+from fedloom.data.samples import TEST, TRAIN, Samples
+from fedloom.settings.errors import Refused
+from fedloom.settings.reading import ReadSettings
+
+PIXELS = 3 * 32 * 32
+_TEN = [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]
+# By the file of the class names: the batches, the last of which is for testing.
+LAYOUTS = {
+    "batches.meta": _TEN,
+    "batches.meta.txt": [f"{name}.bin" for name in _TEN],
+    "meta": ["train", "test"],
+    "fine_label_names.txt": ["train.bin", "test.bin"],
+}
+
+
+def read(tree: Tree, settings: ReadSettings) -> Samples | None:
+    known = {name: meta for meta, batches in LAYOUTS.items() for name in (meta, *batches)}
+    paths = (
+        [tree.main]
+        if tree.main
+        else [tree.root / file for file in tree.files if file.rpartition("/")[2] in known]
+    )
+    sets = {path.parent.name: [path.with_name(known[path.name])] for path in paths if path.name in known}
+    if not sets:
+        return None
+    (meta,) = one_set(sets, settings.subset, tree.root)
+    batches, coarse = (
+        [meta.with_name(name) for name in LAYOUTS[meta.name]],
+        "coarse" in (settings.label_column or ""),
+    )
+    if missing := [path.name for path in batches if not path.is_file()]:
+        raise Refused(f"{meta.parent} lacks {', '.join(missing)}. Unpack the whole archive again.")
+    meta = meta.with_name(meta.name.replace("fine", "coarse")) if coarse else meta
+    files = batches + [meta] * meta.is_file()
+    return decode_once(
+        files, f"cifar {coarse}", lambda: _decode(batches, meta, "coarse" if coarse else "fine", settings)
+    )
+
+
+def _unpickled(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        return {
+            key.decode() if isinstance(key, bytes) else key: value
+            for key, value in unpickle(file, path).items()
+        }
+
+
+def _decode(batches: list[Path], meta: Path, kind: str, settings: ReadSettings) -> Samples:
+    pieces, names = [], []
+    for path in batches:
+        with blaming(path, "a CIFAR batch"):
+            if path.suffix == ".bin":
+                labels = 1 if len(batches) > 2 else 2
+                records = np.fromfile(path, np.uint8).reshape(-1, labels + PIXELS)
+                x, y = records[:, labels:], records[:, 0 if kind == "coarse" else labels - 1]
+            else:
+                batch = _unpickled(path)
+                x, y = (
+                    np.asarray(batch["data"], np.uint8),
+                    np.array(batch["labels" if "labels" in batch else f"{kind}_labels"], np.int64),
+                )
+            pieces.append(
+                (
+                    x.reshape(len(y), 3, -1, 32).reshape(len(y), 3, 32, 32),
+                    y,
+                    TEST if path == batches[-1] else TRAIN,
+                    None,
+                )
+            )
+    if meta.is_file():
+        with blaming(meta, "a list of class names"):
+            listed = {"label_names": meta.read_text().split()} if meta.suffix == ".txt" else _unpickled(meta)
+            names = [
+                n.decode() if isinstance(n, bytes) else n
+                for n in listed.get("label_names") or listed[f"{kind}_label_names"]
+            ]
+    return from_arrays("CIFAR", meta.parent, pieces, settings, names=names)

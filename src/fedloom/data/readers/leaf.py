@@ -1,0 +1,118 @@
+"""LEAF's JSON files, in which each user is a client."""
+
+import json
+import string
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedloom.data.arrays import as_labels
+from fedloom.data.decoded import decode_once
+from fedloom.data.readers import images
+from fedloom.data.readers.flat import from_arrays
+from fedloom.data.readers.tree import IMAGES, PARTS, Tree, blaming
+from fedloom.data.samples import TRAIN, Samples
+from fedloom.settings.errors import Refused
+from fedloom.settings.reading import ReadSettings
+
+# Shakespeare's 80 characters, in LEAF's order. Any other gets the id 80.
+CHARACTERS = f"\n !\"&'(),-.{string.digits}:;>?{string.ascii_uppercase}[]{string.ascii_lowercase}}}"
+_IDS = {character: number for number, character in enumerate(CHARACTERS)}
+
+
+def read(tree: Tree, settings: ReadSettings) -> Samples | None:
+    found = tree.named(".json")
+    if found and tree.main and tree.root.name.lower() in PARTS:
+        tree = Tree(tree.root.parent)
+        found = tree.named(".json")
+    split = [path for path in found if path.parent.name.lower() in PARTS]
+    files = (
+        split
+        or [path for path in found if path.parent.name == "all_data"]
+        or list(filter(_starts_as_leaf, found))
+    )
+    if not files:
+        return None
+    _, x, _, _ = next(_users(files[:1], []))
+    if isinstance(x[0], str) and x[0].lower().endswith(IMAGES):
+        return _with_files(tree, files, settings)
+    return decode_once(
+        files,
+        f"leaf {settings.row_size} {[path.parent.name for path in files]}",
+        lambda: _decode(files, settings),
+    )
+
+
+def _starts_as_leaf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return any(key in file.read(4096 * (not file.seek(0))) for key in (b'"users"', b'"user_data"'))
+
+
+def _users(files: list[Path], notes: list[str]) -> Iterator[tuple[str, list[Any], list[Any], int]]:
+    """Each user's name, samples, labels and part."""
+    empty = True
+    for path in files:
+        with blaming(path, "a LEAF file with `users` and `user_data`"):
+            content = json.loads(path.read_bytes())
+            users = [
+                (str(name), list(each["x"]), list(each["y"])) for name, each in content["user_data"].items()
+            ]
+            stated = dict(
+                zip(map(str, content.get("users", ())), content.get("num_samples", ()), strict=False)
+            )
+        if any(stated.get(name, len(y)) != len(y) for name, _, y in users):
+            notes.append(f"num_samples in {path.name} differs from its data, which was trusted.")
+        for name, x, y in users:
+            if len(x) != len(y):
+                raise Refused(
+                    f"{path}: user {name!r} has {len(x)} samples but {len(y)} labels. Give a label per "
+                    "sample."
+                )
+            if x:
+                empty = False
+                yield name, x, y, PARTS.get(path.parent.name.lower(), TRAIN)
+    if empty:
+        raise Refused(f"{files[0]} holds no samples.")
+
+
+def _decode(files: list[Path], settings: ReadSettings) -> Samples:
+    notes: list[str] = []
+    pieces, facts = [], {}
+    for name, x, y, part in _users(files, notes):
+        try:
+            if isinstance(x[0], str):
+                x, y = (
+                    [[_IDS.get(c, len(_IDS)) for c in line] for line in x],
+                    [_IDS.get(c, len(_IDS)) for c in y],
+                )
+                facts = {"names": [*CHARACTERS, "other"], "vocabulary": len(_IDS) + 1}
+            pieces.append((np.array(x, np.int64 if facts else np.float32), np.array(y), part, name))
+        except (ValueError, TypeError, OverflowError):
+            raise Refused(
+                f"{files[0].parent}: user {name!r} has samples that are not rows of one length. Only numbers "
+                "and next-character text are read."
+            ) from None
+    return from_arrays("LEAF", files[0].parent, pieces, settings, flat=not facts, notes=notes, **facts)
+
+
+def _with_files(tree: Tree, files: list[Path], settings: ReadSettings) -> Samples:
+    notes: list[str] = []
+    holder = Tree(Path(settings.image_folder).expanduser()) if settings.image_folder else tree
+    known = {file.rpartition("/")[2]: f"{holder.root}/{file}" for file in holder.ending(*IMAGES)}
+    rows = [
+        (name, label, part, user)
+        for user, x, y, part in _users(files, notes)
+        for name, label in zip(x, y, strict=True)
+    ]
+    names, labels, parts, users = zip(*rows, strict=True)
+    if not any(name in known for name in names):
+        raise Refused(
+            f"{files[0]} names images such as {names[0]}, which are not under {holder.root}. Give "
+            "--image-folder."
+        )
+    paths = [known.get(name, str(name)) for name in names]
+    return images.read_files(
+        "LEAF", paths, settings, as_labels(np.array(labels), f"file {files[0]}"), parts, users, notes=notes
+    )

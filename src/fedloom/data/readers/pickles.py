@@ -1,0 +1,76 @@
+"""Unpickle arrays and plain values, and nothing else. No name in the file is ever imported or called."""
+
+import functools
+import math
+import pickle
+import re
+from typing import IO, Any
+
+import numpy as np
+
+from fedloom.settings.errors import Refused
+
+
+class _Type:
+    """Stands for a dtype, whose own state could describe any layout in memory."""
+
+    def __init__(self, code: str, *_: object) -> None:
+        self.code, self.order = code, "="
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.order = state[1]
+
+    def real(self) -> np.dtype:
+        if not re.fullmatch(r"[<>=|](b1|[iu][1248]|f[248]|O[48]|[SU]\d{1,6})", self.order + self.code):
+            raise ValueError(f"arrays of type {self.code!r} are not read")
+        return np.dtype("O" if self.code.startswith("O") else self.order + self.code)
+
+
+class _Array(np.ndarray):
+    def __setstate__(self, state: Any) -> None:
+        shape, kind, fortran, payload = state[-4:]
+        dtype, count = _Type.real(kind), math.prod(shape)
+        payload = payload.encode("latin1") if isinstance(payload, str) else payload
+        wanted = (list, count) if dtype.hasobject else (bytes, count * dtype.itemsize)
+        if (type(payload), len(payload)) != wanted or min(shape, default=0) < 0:
+            raise ValueError("an array's length does not fit its shape")
+        super().__setstate__((1, tuple(shape), dtype, bool(fortran), payload))
+
+
+def _from_buffer(
+    buffer: bytes, kind: _Type, shape: tuple[int, ...], order: Any = "C", *_: object
+) -> np.ndarray:
+    return np.frombuffer(bytes(memoryview(buffer)), _Type.real(kind)).reshape(shape, order=order)
+
+
+_STAND_INS: dict[str, Any] = {
+    "multiarray._reconstruct": lambda *_: _Array(0, np.uint8),
+    "multiarray.scalar": lambda kind, payload: _from_buffer(payload, kind, ()).item(),
+    "numeric._frombuffer": _from_buffer,
+    "numpy.dtype": _Type,
+    "numpy.ndarray": None,
+    "numpy.matrix": None,
+    "_codecs.encode": lambda text, _: str.encode(text, "latin1"),
+    "__builtin__.bytes": lambda: b"",
+}
+
+
+class _Restricted(pickle._Unpickler):  # the C version lets four bytes of input allocate gigabytes
+    source: str
+
+    def find_class(self, module: str, name: str) -> Any:
+        key = re.sub(r"^numpy\._?core\.", "", f"{module}.{name}")
+        if key not in _STAND_INS:
+            raise Refused(
+                f"{self.source} asks to run {module}.{name}, and only arrays and plain values are read. "
+                "Nothing was run. Save the data as plain arrays."
+            )
+        return _STAND_INS[key] and functools.partial(
+            _STAND_INS[key]
+        )  # a new object, which the file may spoil
+
+
+def unpickle(file: IO[bytes], source: object) -> Any:
+    reader = _Restricted(file, encoding="latin1")
+    reader.source = str(source)
+    return reader.load()
