@@ -19,7 +19,8 @@ from fedloom.models import MODELS
 
 # Passes over the training data with a gradient, passes without one, and models that are scored.
 PASSES = {
-    "moon": (1, 2, 1), "fedntd": (1, 1, 1), "q-fedavg": (1, 1, 1), "fedsam": (2, 0, 1), "per-fedavg": (2, 0, 2),
+    "moon": (1, 2, 1), "fedntd": (1, 1, 1), "q-fedavg": (1, 1, 1), "fedsam": (2, 0, 1),
+    "per-fedavg": (2, 0, 2), "apple": (3, 0, 1),  # at 20 clients, its two mixtures cost two gradients
     "pfedme": (5, 0, 2), "ditto": (2, 0, 2), "apfl": (2, 0, 2), "fedphp": (1, 1, 2), "fedfomo": (0.8, 1.4, 1),
     "fedala": (1, 1.6, 2), "fedrep": (1.5, 0, 1), "fedrod": (1, 0, 2), "fedcp": (1, 1, 1), "fedgh": (1, 1, 1),
     "feddbe": (1, 0, 2), "pfl-da": (1.5, 0, 1), "fedas": (3, 1, 1), "fml": (2, 0, 2), "fedkd": (2, 0, 2),

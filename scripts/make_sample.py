@@ -10,11 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from fedloom.data.datasets import ENTRIES, IDX_FILES, read_entry
+from fedloom.data.datasets import ENTRIES, read_entry
+from fedloom.data.standard.small_images import IDX_FILES
+from fedloom.settings.reading import ReadSettings
 
 
 def main(folder: Path) -> None:
-    full, entry = read_entry("fashion-mnist"), ENTRIES["fashion-mnist-sample"]
+    full, entry = read_entry("fashion-mnist", ReadSettings()), ENTRIES["fashion-mnist-sample"]
     classes = len(full.classes)
     arrays = []
     for part, size in ((~full.is_test, entry.train), (full.is_test, entry.test)):

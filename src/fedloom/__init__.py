@@ -11,6 +11,8 @@ __version__ = "0.1.0"
 _HOMES = {
     "experiment.running": "run resume",
     "experiment.reproduce": "reproduce",
+    "experiment.trained": "load",
+    "experiment.using": "evaluate export predict",
     "experiment.hosting": "Hosts",
     "results.result": "Result",
     "settings.errors": "Diverged FedloomError Refused",
@@ -25,6 +27,10 @@ if TYPE_CHECKING:
     from fedloom.experiment.reproduce import reproduce as reproduce
     from fedloom.experiment.running import resume as resume
     from fedloom.experiment.running import run as run
+    from fedloom.experiment.trained import load as load
+    from fedloom.experiment.using import evaluate as evaluate
+    from fedloom.experiment.using import export as export
+    from fedloom.experiment.using import predict as predict
     from fedloom.results.result import Result as Result
     from fedloom.settings.errors import Diverged as Diverged
     from fedloom.settings.errors import FedloomError as FedloomError

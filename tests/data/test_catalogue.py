@@ -17,6 +17,7 @@ import pytest
 
 from fedloom.data import catalogue, datasets, download, load
 from fedloom.data.standard.entry import Entry
+from fedloom.data.standard.small_images import IDX_FILES
 from fedloom.settings.cache import clear_cache
 from fedloom.settings.errors import Refused
 from fedloom.settings.splitting import SplitSettings
@@ -72,7 +73,7 @@ def test_the_script_makes_the_embedded_sample(real_data, tmp_path):
         [sys.executable, Path(__file__).parents[2] / "scripts/make_sample.py", tmp_path], check=True
     )
     embedded = datasets.ENTRIES["fashion-mnist-sample"].installed
-    for name in datasets.IDX_FILES:
+    for name in IDX_FILES:
         assert gzip.decompress((tmp_path / name).read_bytes()) == gzip.decompress(
             (embedded / name).read_bytes()
         )
@@ -120,7 +121,7 @@ def test_a_download_happens_once_with_progress_on_standard_error(host, capsys):
 
 @pytest.mark.parametrize("fault", ["wrong checksum", "HTTPError"])
 def test_a_bad_download_is_refused_and_not_kept(host, fault):
-    path = host.folder / datasets.IDX_FILES[0]
+    path = host.folder / IDX_FILES[0]
     good = path.read_bytes()
     path.unlink() if fault == "HTTPError" else path.write_bytes(good[:-1])
     with pytest.raises(Refused, match=f"{path.name}.*{fault}"):
@@ -147,6 +148,6 @@ def test_files_placed_by_hand_are_used_checked_and_outlast_the_cache(host, tmp_p
     load(TOY)
     clear_cache()
     assert np.array_equal(load(TOY).x[:, 0], host.x) and not host.asked
-    (folder / datasets.IDX_FILES[0]).write_bytes(b"something else")
+    (folder / IDX_FILES[0]).write_bytes(b"something else")
     with pytest.raises(Refused, match="not the published file"):
         load(TOY)

@@ -40,6 +40,7 @@ OPTIONS = st.fixed_dictionaries(
     {
         "split": st.sampled_from(["iid", "dirichlet", "pathological", "pfllib-pat"]),
         "clients": st.integers(1, 25),
+        "capped": False,
         "alpha": st.sampled_from([5e-324, 1e-4, 0.1, 1, 100, 1e308]),
         "classes_per_client": st.integers(1, 4),
         "balanced": st.booleans(),

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import cyclopts
 
 from fedloom import __version__
-from fedloom.cli import lookups, training
+from fedloom.cli import lookups, training, using
 from fedloom.cli.output import complain
 from fedloom.settings.errors import FedloomError
 
@@ -20,7 +20,7 @@ app = cyclopts.App(
     default_parameter=cyclopts.Parameter(negative=()),
     result_action="return_none",
 )
-_COMMANDS: list[Any] = [*training.COMMANDS, *lookups.COMMANDS]
+_COMMANDS: list[Any] = [*training.COMMANDS, *using.COMMANDS, *lookups.COMMANDS]
 for _order, _command in enumerate(_COMMANDS):
     app.command(_command, sort_key=_order)
 

@@ -4,6 +4,7 @@ A task maps (message, state) of a few clients to results. It changes nothing, so
 if need be.
 """
 
+import json
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -109,9 +110,9 @@ class Site:
                 models["global"], ctx
             )
         if task.kind == "export":
-            return map_tensors(
-                torch.Tensor.cpu, {name: hooks.state_dict(work.weights) for name, work in models.items()}
-            )
+            return {
+                name: map_tensors(torch.Tensor.cpu, _exported(hooks, work)) for name, work in models.items()
+            }
         return {name: score(hooks, work, self.table, ctx) for name, work in models.items()}
 
 
@@ -136,3 +137,15 @@ def _adapted(hooks: Client, message: Message, state: State, ctx: Visit) -> dict[
     work = hooks.train(hooks.receive(message, state, ctx), ctx)
     state = hooks.keep(work, state, ctx)
     return {"personal": hooks.scored(message, state, ctx).get("personal", work) if vars(state) else work}
+
+
+def _exported(hooks: Client, work: Work) -> tuple[dict[str, torch.Tensor], str | None]:
+    """A state_dict. If the method predicts in its own way, it has all of `work`, and a key to rebuild
+    that."""
+    named = hooks.state_dict(work.weights)
+    if type(hooks).forward is Client.forward and type(hooks).predict is Client.predict:
+        return named, None
+    tensors, outline = flatten(work)
+    known = {id(tensor): name for name, tensor in named.items()}
+    names = [known.get(id(tensor), f"work.{index}") for index, tensor in enumerate(tensors)]
+    return named | dict(zip(names, tensors, strict=True)), json.dumps([names, outline])

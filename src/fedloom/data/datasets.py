@@ -73,8 +73,9 @@ def _obtain(name: str, file: str) -> Path:
     path = _local_copy(name, file)
     if path is None:
         package = f"run `sudo apt install {entry.debian}` (Debian, Ubuntu), or " if entry.debian else ""
+        home = entry.home or entry.url.partition("{")[0]
         wanted = ", ".join(Path(each).name for each in entry.files)
-        cure = f"To get it, {package}put {wanted} from {entry.home or entry.url.partition('{')[0]} in {_by_hand(name)}."
+        cure = f"To get it, {package}put {wanted} from {home} in {_by_hand(name)}."
         if not entry.url:
             raise Refused(f"{name} cannot be downloaded by a program. {cure}")
         return download(name, entry.url.format(quote(file)), Path(file).name, md5, cure)

@@ -1,32 +1,27 @@
 """What in the data could make a score mislead."""
 
 import hashlib
+from collections.abc import Sequence
 
 import numpy as np
-
-from fedloom.core.data import FederatedData
 
 GLANCE = 96  # values compared before a whole sample is
 
 
-def findings(data: FederatedData) -> list[str]:
-    notes, (train, test) = [], (data.train.rows, data.test.rows)
+def findings(
+    x: np.ndarray, y: np.ndarray, classes: Sequence[str], train: np.ndarray, test: np.ndarray
+) -> list[str]:
+    notes = []
     for rows, others, text in (
         (train, test, "found only in test data"),
         (test, train, "with no test sample"),
     ):
-        if len(rows) and len(absent := np.setdiff1d(data.y[others], data.y[rows])):
+        if len(rows) and len(absent := np.setdiff1d(y[others], y[rows])):
             notes.append(
-                f"Classes {text} ({len(absent)}): "
-                f"{', '.join(repr(data.classes[label]) for label in absent[:10])}."
+                f"Classes {text} ({len(absent)}): {', '.join(repr(classes[label]) for label in absent[:10])}."
             )
-    if unscored := np.count_nonzero(data.test.sizes == 0):
-        notes.append(f"Clients with no test data, which train but are not scored: {unscored:,}.")
-    if len(data.shape) == 3 and (count := repeated(data.x, train, test)):
-        notes.append(
-            f"{count:,} test images are identical to a training image, which makes scores look better than "
-            "they are."
-        )
+    if x.ndim == 4 and len(test) and (count := repeated(x, train, test)):
+        notes.append(f"Test images identical to a training image, which flatter the scores: {count:,}.")
     return notes
 
 

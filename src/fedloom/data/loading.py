@@ -28,7 +28,8 @@ def deal(found: Samples | FederatedData, settings: SplitSettings) -> FederatedDa
     data = found
     if isinstance(data, Samples):
         data = split(replace(data, notes=(*data.notes, *_skipped(data))), settings)
-        data = shifted(replace(data, notes=(*data.notes, *findings(data))), settings)
+        found_too = findings(data.x, data.y, data.classes, data.train.rows, data.test.rows)
+        data = shifted(replace(data, notes=(*data.notes, *found_too)), settings)
     if not data.dealt:
         refuse_contradictions(settings, data)
     return data

@@ -28,6 +28,10 @@ class Samples:
     preprocessing: dict[str, Any] = field(default_factory=dict)
     skipped: tuple[str, ...] = ()  # each a file and the reason
 
+    @property
+    def parts(self) -> np.ndarray:
+        return TEST * self.is_test + VAL * (False if self.is_val is None else self.is_val)
+
     def subset(self, rows: np.ndarray) -> "Samples":
         """The facts about those rows. `x` stays whole, since it may be far larger than memory."""
         return replace(

@@ -50,6 +50,8 @@ def split(samples: Samples, settings: SplitSettings) -> FederatedData:
             "Training and test data were pooled and 25% per client held out, "
             "so scores are not comparable with those on the data's own test set."
         )
+    if unscored := np.count_nonzero(test.sizes == 0):
+        notes.append(f"Clients with no test data, which train but are not scored: {unscored:,}.")
     return FederatedData(
         samples.x,
         samples.y,
@@ -100,8 +102,7 @@ def _shares(owners: np.ndarray, rows: np.ndarray, clients: int) -> Shares:
 
 
 def _parts(samples: Samples, pooled: bool) -> np.ndarray:
-    given = TEST * samples.is_test + VAL * (False if samples.is_val is None else samples.is_val)
-    return np.zeros_like(given) if pooled else given
+    return samples.parts * (not pooled)
 
 
 def _in_groups(samples: Samples, settings: SplitSettings, notes: list[str]) -> Dealt:

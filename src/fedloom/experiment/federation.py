@@ -132,7 +132,9 @@ class Federation:
                 self._row(log, client)["status"] = "new"
         log.metrics = [{"scored": name, **pool(scores, self.data)} for name, scores in log.scores.items()]
 
-    def models(self, state: State, round: int) -> Iterator[tuple[int | None, dict[str, Tensor]]]:
+    def models(
+        self, state: State, round: int
+    ) -> Iterator[tuple[int | None, tuple[dict[str, Tensor], str | None]]]:
         """The global model, if there is one, and each scored client's personal model."""
         first = next(self._exports(self._scored[:1], state, round, False))[1]
         if "global" in first:

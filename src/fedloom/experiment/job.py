@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fedloom.core.algorithm import Algorithm
 from fedloom.core.client import Client
@@ -22,6 +22,7 @@ from fedloom.engine.executors import Build
 from fedloom.engine.gpu.resident import make_table
 from fedloom.engine.runners import make_runner
 from fedloom.experiment import parts
+from fedloom.experiment.frozen import freeze
 from fedloom.settings.errors import Refused
 from fedloom.settings.run import RunSettings
 
@@ -44,8 +45,7 @@ class Blueprint:
     criterion: Criterion
 
     def table(self, device: torch.device) -> Table:
-        dtypes = (p.dtype for p in self.models[0].module.parameters() if p.is_floating_point())
-        return make_table(self.data, device, next(dtypes, torch.float32))
+        return make_table(self.data, device, parts.dtype_of(self.models[0].module))
 
     def hooks(self, table: Table) -> list[Client]:
         sample = table.decode(table.x(np.resize(self.data.train.rows[:2], 2)))
@@ -78,8 +78,23 @@ class Job:
             raise Refused("momentum is a setting of SGD, and Adam has its own. Leave momentum out.")
         if self.run.augment != "none" and len(data.shape) != 3:
             raise Refused(f"augment needs images, but samples have shape {data.shape}. Leave it out.")
-        models = [self._model(source) for source in sources]
-        self.blueprint = Blueprint(self.run, algorithm.client, data, models, criterion)
+        table, self.original = Table(data, CPU, torch.float32), data
+        self.vocabulary = (
+            data.preprocessing.get("vocabulary") or int(data.x.max()) + 1
+            if data.x.dtype == np.int64
+            else None
+        )
+        sample = table.decode(table.x(np.zeros(2, np.int64)))
+        models = [
+            self._model(parts.Recipe(each, sample, len(data.classes), self.vocabulary, run))
+            for each in sources
+        ]
+        self.frozen: dict[str, Tensor] = {}  # what a saved model needs beside the part that trains
+        if run.freeze_base:
+            self.frozen = models[0].module.state_dict()
+            top, self.data = freeze(models[0].module, data, run)
+            models = [Model(top, None)]
+        self.blueprint = Blueprint(self.run, algorithm.client, self.data, models, criterion)
         self.clients = self.blueprint.hooks(self.blueprint.table(CPU))
         self._check_models()
         first = self.clients[0]
@@ -88,13 +103,9 @@ class Job:
         self.server: Server = algorithm.server(first.net, self.run, first.common)
         self.shared = first.initial.only(first.shared())
 
-    def _model(self, source: Any) -> Model:
+    def _model(self, recipe: parts.Recipe) -> Model:
         with seeded(self.run.seed):
-            module = parts.make(source, self.data)
-            if any(nn.parameter.is_lazy(tensor) for tensor in module.state_dict(keep_vars=True).values()):
-                table = Table(self.data, CPU, torch.get_default_dtype())
-                module.eval()(table.decode(table.x(self.data.train.rows[:1])))
-        return Model(module, parts.builder(source, self.data))
+            return Model(recipe(), None if isinstance(recipe.source, nn.Module) else recipe)
 
     def _check_models(self) -> None:
         name, classes = self.algorithm.name, len(self.data.classes)

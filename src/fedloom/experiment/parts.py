@@ -3,21 +3,26 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 import fedloom.algorithms  # noqa: F401  (registers them)
 from fedloom.core.algorithm import REGISTRY, Algorithm
 from fedloom.core.client import Client
-from fedloom.core.data import FederatedData
+from fedloom.core.network import Network
 from fedloom.core.server import Server
 from fedloom.experiment import usercode
 from fedloom.models import MODELS
+from fedloom.models.standard import timm_model
 from fedloom.settings.errors import FedloomError, Refused
+from fedloom.settings.model import ModelSettings
 from fedloom.settings.names import choose, plain
 from fedloom.settings.references import file_reference
+
+TIMM = "timm:"
 
 
 def find_algorithm(given: Any) -> Algorithm:
@@ -42,38 +47,89 @@ def find_algorithm(given: Any) -> Algorithm:
     return given
 
 
-def find_model(given: Any) -> Any:
-    """Takes a name, `file.py:Name`, a module, or a class or function that makes one."""
+def model_name(given: str) -> str:
+    return TIMM + given[len(TIMM) :] if given.lower().startswith(TIMM) else choose("model", given, MODELS)
+
+
+def find_model(given: Any, pretrained: bool = False) -> Any:
+    """Takes a name, `timm:NAME`, `file.py:Name`, a module, or a class or function that makes one."""
+    if isinstance(given, str) and not file_reference(given) and model_name(given).startswith(TIMM):
+        return functools.partial(timm_model, given[len(TIMM) :], pretrained)
+    if pretrained:
+        raise Refused("pretrained is for timm's models, such as --model timm:resnet18.")
     if not isinstance(given, str):
         return given
-    if file_reference(given):
-        return usercode.attribute(*usercode.load(given))
-    return MODELS[choose("model", given, MODELS)]
+    return usercode.attribute(*usercode.load(given)) if file_reference(given) else MODELS[model_name(given)]
 
 
-def builder(source: Any, data: FederatedData) -> Callable[[], nn.Module] | None:
-    """What makes a model with fresh weights for this data; None for a model that is already made."""
-    if isinstance(source, nn.Module):
-        return None
-    if not callable(source):
-        raise Refused(f"{source!r} is no model. Give a name, an nn.Module, or a class or function for one.")
-    facts = {"shape": tuple(data.shape), "classes": len(data.classes)}
-    wanted = inspect.signature(source).parameters
-    return functools.partial(source, **{name: value for name, value in facts.items() if name in wanted})
+@dataclass(frozen=True)
+class Recipe:
+    """Makes a model of the run's own, with fresh weights. A given module is copied, never trained in
+    place."""
+
+    source: Any
+    sample: Tensor  # two inputs
+    classes: int
+    vocabulary: int | None
+    settings: ModelSettings
+
+    def __call__(self) -> nn.Module:
+        try:
+            module = (
+                copy.deepcopy(self.source)
+                if isinstance(self.source, nn.Module)
+                else self.source(**self._arguments())
+            )
+        except FedloomError:
+            raise
+        except Exception as error:
+            raise Refused(
+                f"The model cannot be built: {error!r}. It is called with `shape` and `classes` if it has "
+                "such "
+                "parameters, and otherwise with no arguments."
+            ) from error
+        if not isinstance(module, nn.Module):
+            raise Refused(f"The model must be an nn.Module, but is a {type(module).__name__}.")
+        module = module.cpu()
+        if any(map(nn.parameter.is_lazy, module.state_dict(keep_vars=True).values())):
+            module.eval()(self.sample)
+        return self._projected(module) if self.settings.projection else module
+
+    def _arguments(self) -> dict[str, Any]:
+        wanted = inspect.signature(self.source).parameters
+        facts = {
+            "shape": tuple(self.sample.shape[1:]),
+            "classes": self.classes,
+            "vocabulary": self.vocabulary,
+            "width": self.settings.width,
+        }
+        if "vocabulary" in wanted and not self.vocabulary:
+            raise Refused("This model reads text, but the samples are not rows of token ids. Try the dnn.")
+        if self.vocabulary and self.source in MODELS.values() and "vocabulary" not in wanted:
+            raise Refused("The samples are token ids, which need a text model such as fasttext or lstm.")
+        if self.settings.width and "width" not in wanted:
+            raise Refused("This model has no parameter `width`. Leave width out.")
+        return {name: value for name, value in facts.items() if name in wanted and value is not None}
+
+    def _projected(self, module: nn.Module) -> nn.Module:
+        """The MOON paper's projection head goes before the last linear layer, and gives the features."""
+        net, width = network(module, self.sample, self.settings.head), self.settings.projection or 0
+        _ = net.linear_head
+        layers = (
+            nn.Linear(net.width, net.width),
+            nn.ReLU(),
+            nn.Linear(net.width, width),
+            nn.Linear(width, net.classes),
+        )
+        if not net.head_path:
+            return nn.Sequential(*layers).to(net.dtype)
+        module.set_submodule(net.head_path, nn.Sequential(*layers).to(net.dtype))
+        return module
 
 
-def make(source: Any, data: FederatedData) -> nn.Module:
-    """A model of the run's own: a given module is copied, never trained in place."""
-    build = builder(source, data)
-    try:
-        module = build() if build else copy.deepcopy(source)
-    except FedloomError:
-        raise
-    except Exception as error:
-        raise Refused(
-            f"The model cannot be built: {error!r}. It is called with `shape` and `classes` if it has such "
-            "parameters, and otherwise with no arguments."
-        ) from error
-    if not isinstance(module, nn.Module):
-        raise Refused(f"The model must be an nn.Module, but is a {type(module).__name__}.")
-    return module.cpu()
+def dtype_of(module: nn.Module) -> torch.dtype:
+    return next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
+
+
+def network(module: nn.Module, sample: Tensor, head: str | None) -> Network:
+    return Network(module, sample.to(dtype_of(module)) if sample.is_floating_point() else sample, head)

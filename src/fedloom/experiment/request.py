@@ -17,10 +17,8 @@ from fedloom.data import catalogue_name, load
 from fedloom.data.reserving import reserve
 from fedloom.experiment import parts, usercode
 from fedloom.experiment.job import Job
-from fedloom.models import MODELS
 from fedloom.settings.errors import Refused
 from fedloom.settings.files import named
-from fedloom.settings.names import choose
 from fedloom.settings.references import OBJECT, anchored, file_reference, listed
 from fedloom.settings.run import Execution, RunSettings
 from fedloom.settings.schema import check
@@ -71,7 +69,7 @@ class Request:
         if isinstance(self.algorithm, str) and not file_reference(self.algorithm):
             self.run = self.run.model_copy(update={"algorithm": algorithm.name})
         algorithm.resolve(self.run)  # a bad setting is refused before the data is read
-        self._sources = [parts.find_model(model) for model in self.models]
+        self._sources = [parts.find_model(model, self.run.pretrained) for model in self.models]
         return Job(self.run, algorithm, self.load(), self._sources)
 
     def load(self) -> FederatedData:
@@ -97,7 +95,7 @@ class Request:
         return config
 
     def facts(self, job: Job) -> dict[str, Any]:
-        data, modules = job.data, [model.module for model in job.blueprint.models]
+        data, modules = job.original, [model.module for model in job.blueprint.models]
         code = [job.algorithm.client, job.algorithm.server, *self._sources]
         code += [type(layer) for module in modules for layer in module.modules()]
         code += [
@@ -118,6 +116,7 @@ class Request:
             "client_names": data.client_names and list(data.client_names),
             "shape": list(data.shape),
             "scaling": {"scale": data.scale, "shift": data.shift},
+            "vocabulary": job.vocabulary,
             "dtype": data.x.dtype.name,
             "preprocessing": data.preprocessing,
             "split": data.recipe,
@@ -154,11 +153,7 @@ def _name(given: Any) -> str:
 
 
 def _model_name(given: Any) -> str:
-    return (
-        choose("model", given, MODELS)
-        if isinstance(given, str) and not file_reference(given)
-        else _name(given)
-    )
+    return parts.model_name(given) if isinstance(given, str) and not file_reference(given) else _name(given)
 
 
 def _data_name(given: Any) -> str:

@@ -124,8 +124,8 @@ class Rounds:
 
     def _save_models(self) -> None:
         self.federation.advance = lambda share: None
-        for client, state_dict in self.federation.models(self.state, self.round):
-            self.folder.save_model(state_dict, client)
+        for client, (state_dict, work) in self.federation.models(self.state, self.round):
+            self.folder.save_model(self.federation.job.frozen | state_dict, client, work)
 
     def _finish(self, status: str, **facts: Any) -> None:
         engine = self.folder.facts["engine"] | {

@@ -26,6 +26,7 @@ from fedloom.settings.errors import Refused
 LOCK = ".lock"
 UNFINISHED = ".creating"  # tells what a killed `create` left from a user's own config.toml
 PERSONAL = "personal"
+WORK = "fedloom.work"
 ENDINGS = ("done", "diverged", "interrupted", "failed")
 _NOT_FACTS = ("format_version", "status", "split_shape", "scores", "tables_behind")
 
@@ -207,10 +208,14 @@ class RunFolder:
         with self._writing():
             self._checkpoint.commit(round, server)
 
-    def save_model(self, state_dict: Mapping[str, Tensor], client: int | None = None) -> None:
+    def save_model(
+        self, state_dict: Mapping[str, Tensor], client: int | None = None, work: str | None = None
+    ) -> None:
         """Save the global model, or a client's. Tied tensors are saved under each of their names."""
         name = "model.safetensors" if client is None else f"{PERSONAL}/{client:d}.safetensors"
-        data = safetensors.torch.save({key: own(each) for key, each in state_dict.items()}, {"format": "pt"})
+        # One key only, since safetensors writes several in an order that changes from run to run.
+        metadata = {WORK: work} if work else {"format": "pt"}
+        data = safetensors.torch.save({key: own(each) for key, each in state_dict.items()}, metadata)
         with self._writing():
             (self._folder / name).parent.mkdir(exist_ok=True)
             files.replace(self._folder / name, data)

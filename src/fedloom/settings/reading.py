@@ -44,5 +44,5 @@ class ReadSettings(Checked):
     row_size: Sides | None = Field(None, description="Height x width of images that are stored as flat rows.")
     group_by: str | None = Field(
         None,
-        description="A column, or a pattern in file names such as patient(\\d+), whose samples stay together.",
+        description="A column, or a pattern in file names such as patient(\\d+), kept on one side.",
     )

@@ -1,0 +1,122 @@
+"""The commands that look at data, and that put a trained model to use."""
+
+import csv
+import json as json_format
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import fedloom
+from fedloom.cli import output
+from fedloom.cli.flags import flags
+from fedloom.settings.reading import ReadSettings
+from fedloom.settings.schema import check
+
+READING = ReadSettings.model_fields.keys() - {"data"}
+SHOWN = 100  # classes, and clients
+
+
+@flags(ReadSettings, "Reading", READING)
+def inspect(path: str, /, *, sheet: Path | None = None, **settings: Any) -> None:
+    """Show how data is understood, without training.
+
+    Args:
+        path: Your folder or file, or a catalogue name.
+        sheet: Where the contact sheet goes; by default a new temporary file.
+    """
+    from fedloom.data.overview import overview
+    from fedloom.results.sheet import draw_sheet
+
+    seen = overview(check(ReadSettings, settings | {"data": path}))
+    output.say(
+        f"{seen.format}: {len(seen.y):,} samples of shape {'x'.join(map(str, seen.x.shape[1:]))}, "
+        f"{seen.x.dtype}"
+    )
+    for kind, rows in (("class", seen.by_class), ("client", seen.by_client)):
+        output.say("" if rows else "\nNo clients come with the data, so a split will deal it out.")
+        if rows:
+            output.table((kind, "train", "val", "test"), rows[:SHOWN])
+        if len(rows) > SHOWN:
+            output.say(f"and {len(rows) - SHOWN:,} more")
+    for line in (*seen.notes, *(f"Skipped {each}" for each in seen.skipped)):
+        output.say(line)
+    if seen.x.ndim == 4:
+        sheet = sheet or Path(tempfile.mkdtemp(prefix="fedloom-"), "sheet.png")
+        draw_sheet(seen.x, seen.y, seen.classes, sheet)
+        output.complain(f"Contact sheet: {sheet}")
+
+
+def predict(folder: Path, /, *paths: Path, client: str | None = None, trust_code: bool = False) -> None:
+    """Print each input's class and its probability, as CSV.
+
+    Args:
+        folder: The run's folder.
+        paths: Image files, folders of them, .npy arrays or tables of pixels.
+        client: Use this client's personal model; a number or a name.
+        trust_code: Let the run's settings name code to run.
+    """
+    from fedloom.results.tables import to_cell
+
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    rows = fedloom.predict(
+        folder,
+        *paths,
+        client=client,
+        trust_code=trust_code,
+        skip=lambda why: output.complain(f"Skipped {why}"),
+    )
+    for number, row in enumerate(rows):
+        writer.writerows(
+            [list(row)] * (not number)
+            + [[to_cell(row["file"]), to_cell(row["class"]), f"{row['probability']:.6f}"]]
+        )
+
+
+@flags(ReadSettings, "Reading", READING - {"image_size", "channels", "group_by", "client_column"})
+def evaluate(
+    folder: Path,
+    data: str,
+    /,
+    *,
+    client: str | None = None,
+    trust_code: bool = False,
+    json: bool = False,
+    **settings: Any,
+) -> None:
+    """Score a run's model on labelled data: on its test part, or on all of it if it has none.
+
+    Args:
+        folder: The run's folder.
+        data: Your folder or file, or a catalogue name.
+        client: Use this client's personal model; a number or a name.
+        trust_code: Let the run's settings name code to run.
+        json: Print JSON, for programs.
+    """
+    scores = fedloom.evaluate(folder, data, client=client, trust_code=trust_code, **settings)
+    for note in scores.pop("notes"):
+        output.complain(note)
+    if json:
+        print(json_format.dumps(scores))
+    else:
+        output.table(
+            list(scores),
+            [[f"{value:.4f}" if isinstance(value, float) else value for value in scores.values()]],
+        )
+
+
+def export(
+    folder: Path, /, *, out: Path | None = None, client: str | None = None, trust_code: bool = False
+) -> None:
+    """Write a run's model as ONNX.
+
+    Args:
+        folder: The run's folder.
+        out: The file; by default model.onnx in that folder.
+        client: Export this client's personal model; a number or a name.
+        trust_code: Let the run's settings name code to run.
+    """
+    output.say(str(fedloom.export(folder, out, client=client, trust_code=trust_code)))
+
+
+COMMANDS = (inspect, predict, evaluate, export)

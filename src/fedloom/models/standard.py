@@ -1,0 +1,105 @@
+"""The standard networks, from torchvision and timm, fitted to the data's channels and classes."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedloom.models.small import Shape, need_images
+from fedloom.settings.errors import Refused
+
+BLOCKS = {10: [1, 1, 1, 1], 18: [2, 2, 2, 2], 34: [3, 4, 6, 3]}
+
+
+def _with_channels(model: nn.Module, channels: int) -> nn.Module:
+    path, old = next((path, layer) for path, layer in model.named_modules() if isinstance(layer, nn.Conv2d))
+    if channels != old.in_channels:
+        new = nn.Conv2d(
+            channels, old.out_channels, old.kernel_size, old.stride, old.padding, bias=old.bias is not None
+        )  # type: ignore[arg-type]
+        with torch.no_grad():  # keep the family's own initialisation
+            new.weight.copy_(old.weight[:, torch.arange(channels) % old.in_channels])
+        model.set_submodule(path, new)
+    return model
+
+
+def resnet(depth: int, small: bool, groups: bool) -> Callable[[Shape, int], nn.Module]:
+    def build(shape: Shape, classes: int) -> nn.Module:
+        from torchvision.models.resnet import BasicBlock, ResNet
+
+        need_images(f"resnet{depth}", shape, 1)
+        model = ResNet(
+            BasicBlock,
+            BLOCKS[depth],
+            classes,
+            norm_layer=functools.partial(nn.GroupNorm, 2) if groups else None,
+        )
+        if small:
+            model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
+            nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
+        return _with_channels(model, shape[0])
+
+    stem, norm = ", with a 3×3 stem and no first pooling" * small, ", with GroupNorm of 2 groups" * groups
+    build.__doc__ = f"ResNet-{depth}{stem}{norm}."
+    return build
+
+
+def _torchvision(name: str, side: int, shape: Shape, classes: int, **options: Any) -> nn.Module:
+    from torchvision.models import get_model
+
+    need_images(name, shape, side)
+    return _with_channels(get_model(name, num_classes=classes, **options), shape[0])
+
+
+def alexnet(shape: Shape, classes: int) -> nn.Module:
+    """AlexNet, for images of at least 63×63."""
+    return _torchvision("alexnet", 63, shape, classes)
+
+
+def googlenet(shape: Shape, classes: int) -> nn.Module:
+    """GoogLeNet without its auxiliary heads."""
+    return _torchvision("googlenet", 15, shape, classes, aux_logits=False, init_weights=True)
+
+
+def mobilenet(shape: Shape, classes: int) -> nn.Module:
+    """MobileNetV2."""
+    return _torchvision("mobilenet_v2", 1, shape, classes)
+
+
+class Standardised(nn.Module):
+    """Takes pixels from −1 to 1, and gives a timm network the colours and the scale that it was trained
+    on."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self.network = network
+        for name, key in (("mean", "mean"), ("deviation", "std")):
+            self.register_buffer(
+                name, torch.tensor(network.pretrained_cfg[key]).view(-1, 1, 1), persistent=False
+            )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.network(((x + 1) / 2 - self.mean) / self.deviation)  # a grey channel becomes three
+
+
+def timm_model(name: str, pretrained: bool, shape: Shape, classes: int) -> nn.Module:
+    try:
+        import timm
+    except ImportError:
+        raise Refused("timm:NAME needs timm. Install it with: pip install 'fedloom[timm]'") from None
+    if not re.fullmatch(r"[\w.-]+", name) or not timm.is_model(name):
+        raise Refused(f"timm has no model {name!r}. See timm.list_models() for its names.")
+    if len(shape) != 3 or shape[0] not in (1, 3):
+        raise Refused(f"timm's models need grey or colour images, but samples have shape {shape}.")
+    try:
+        return Standardised(timm.create_model(name, pretrained=pretrained, num_classes=classes))
+    except OSError as error:
+        raise Refused(
+            f"Cannot download the weights of {name}: {error!s:.200}. Go online, or leave pretrained out."
+        ) from None
