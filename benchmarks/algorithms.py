@@ -31,7 +31,7 @@ PASSES = {
 def with_batch_norm(name):
     def build(shape, classes):
         model = MODELS[name](shape, classes)
-        model.base.append(nn.BatchNorm1d(model.head.in_features))
+        model.base.insert(-1, nn.BatchNorm1d(model.head.in_features))
         return model
 
     return build

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import numpy as np
 
-from fedloom.data.datasets import ENTRIES, read_entry
+from fedloom.data.datasets import read_entry
 from fedloom.data.standard.small_images import IDX_FILES
 from fedloom.settings.reading import ReadSettings
 
 
 def main(folder: Path) -> None:
-    full, entry = read_entry("fashion-mnist", ReadSettings()), ENTRIES["fashion-mnist-sample"]
+    full = read_entry("fashion-mnist", ReadSettings())
     classes = len(full.classes)
     arrays = []
-    for part, size in ((~full.is_test, entry.train), (full.is_test, entry.test)):
+    for part, size in ((~full.is_test, 6_000), (full.is_test, 1_000)):
         firsts = [np.flatnonzero(part & (full.y == label))[: size // classes] for label in range(classes)]
         rows = np.sort(np.concatenate(firsts))
         arrays += [full.x[rows, 0], full.y[rows].astype(np.uint8)]

@@ -78,7 +78,7 @@ def test_pfedme():
 def test_apfl():
     assert same(after("apfl", alpha=1, adapt=False).personal, after("local").personal)
     assert same(after("apfl", alpha=0, adapt=False).personal[2], after("fedavg").weights)
-    first = quadratic("apfl").advance()
+    first = quadratic("apfl", alpha=0.5).advance()
     assert [row["value"] for row in first.log.scalars] == near([0.495375, 0.186125])
     assert scalars(state.own for state in first.clients.values()) == near([0.90375, 1.79875])
     assert scalars(first.personal) == near([1.290419, 1.693964])

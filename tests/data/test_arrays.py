@@ -286,7 +286,7 @@ def test_parquet_shards_names_and_paths(tmp_path):
 def test_parquet_configs_and_writers(tmp_path):
     parquet(tmp_path / "digits/train/0000.parquet", [1, 2, 3], character=[7, 3, 3], writer_id=["b", "a", "b"])
     parquet(tmp_path / "letters/train/0000.parquet", [4, 5], labels=["x", "y"])
-    with pytest.raises(Refused, match="digits, letters.*--subset"):
+    with pytest.raises(Refused, match=r"digits, letters.*--subset"):
         read(tmp_path)
     found = read(tmp_path, subset="digits")
     assert (labels(found), found.owners.tolist()) == (["7", "3", "3"], [1, 0, 1])

@@ -40,7 +40,7 @@ OPTIONS = st.fixed_dictionaries(
     {
         "split": st.sampled_from(["iid", "dirichlet", "pathological", "pfllib-pat"]),
         "clients": st.integers(1, 25),
-        "capped": False,
+        "capped": st.booleans(),
         "alpha": st.sampled_from([5e-324, 1e-4, 0.1, 1, 100, 1e308]),
         "classes_per_client": st.integers(1, 4),
         "balanced": st.booleans(),
@@ -166,6 +166,7 @@ def test_the_official_test_set_follows_the_class_shares_of_training():
     assert data.recipe == {
         "split": "dirichlet",
         "clients": 20,
+        "capped": False,
         "alpha": 0.1,
         "min_samples": 10,
         "pooled": False,

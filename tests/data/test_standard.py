@@ -133,48 +133,161 @@ COVID = {
 }
 # How each file is made; then the classes, and the number of samples, test samples and clients.
 LAYOUTS = {
-    **{name: (lambda t: put(t, idx(t.name)), "1 2", 8, 4, 0) for name in ("mnist", "fashion-mnist", "kmnist")},
+    **{
+        name: (lambda t: put(t, idx(t.name)), "1 2", 8, 4, 0) for name in ("mnist", "fashion-mnist", "kmnist")
+    },
     "emnist": (packed(emnist), "1 2", 8, 4, 0),
     "femnist": (lambda t: writing.parquet(t, GREY, character=Y, writer_id=list("aabb")), "1 2", 4, 0, 2),
-    "cifar10": (packed(lambda f: writing.cifar10(f / "cifar-10-batches-py", np.zeros((6, 3072), np.uint8), np.arange(6) % 2, 1, ["a", "b"])), "a b", 6, 1, 0),
+    "cifar10": (
+        packed(
+            lambda f: writing.cifar10(
+                f / "cifar-10-batches-py", np.zeros((6, 3072), np.uint8), np.arange(6) % 2, 1, ["a", "b"]
+            )
+        ),
+        "a b",
+        6,
+        1,
+        0,
+    ),
     "cifar100": (packed(cifar100), "1 2", 8, 4, 0),
     "svhn": (lambda t: put(t, NUMBERS), "0 3", 4, 2, 0),
-    "usps": (lambda t: put(t, bz2.compress(b"".join(b"%d " % y + b"1:-1.0 " * 256 + b"\n" for y in Y))), "0 1", 8, 4, 0),
+    "usps": (
+        lambda t: put(t, bz2.compress(b"".join(b"%d " % y + b"1:-1.0 " * 256 + b"\n" for y in Y))),
+        "0 1",
+        8,
+        4,
+        0,
+    ),
     "digit5": (packed(digit5), "0 3", 20, 10, 5),
-    "tiny-imagenet": (images("t/train/n1/images/a.JPEG", "t/train/n2/images/b.JPEG", "t/val/images/v.JPEG", "t/test/images/c.JPEG", **{"t/val/val_annotations.txt": "v.JPEG\tn1\t0"}), "n1 n2", 3, 1, 0),
-    "country211": (images(*(f"country211/{p}/{c}/a.jpg" for p in ("train", "valid", "test") for c in ("AD", "AE"))), "AD AE", 6, 2, 0),
-    "kvasir": (images("kvasir-dataset-v2/polyps/a.jpg", "kvasir-dataset-v2/esophagitis/a.jpg"), "esophagitis polyps", 2, 0, 0),
+    "tiny-imagenet": (
+        images(
+            "t/train/n1/images/a.JPEG",
+            "t/train/n2/images/b.JPEG",
+            "t/val/images/v.JPEG",
+            "t/test/images/c.JPEG",
+            **{"t/val/val_annotations.txt": "v.JPEG\tn1\t0"},
+        ),
+        "n1 n2",
+        3,
+        1,
+        0,
+    ),
+    "country211": (
+        images(*(f"country211/{p}/{c}/a.jpg" for p in ("train", "valid", "test") for c in ("AD", "AE"))),
+        "AD AE",
+        6,
+        2,
+        0,
+    ),
+    "kvasir": (
+        images("kvasir-dataset-v2/polyps/a.jpg", "kvasir-dataset-v2/esophagitis/a.jpg"),
+        "esophagitis polyps",
+        2,
+        0,
+        0,
+    ),
     "flowers102": (
-        lambda t: images(*(f"jpg/image_0000{n}.jpg" for n in (1, 2, 3)))(t) if t.suffix == ".tgz" else put(t, mat(labels=[[77, 1, 1]], trnid=[[1]], valid=[[2]], tstid=[[3]])),
-        "1 77", 3, 1, 0,
+        lambda t: (
+            images(*(f"jpg/image_0000{n}.jpg" for n in (1, 2, 3)))(t)
+            if t.suffix == ".tgz"
+            else put(t, mat(labels=[[77, 1, 1]], trnid=[[1]], valid=[[2]], tstid=[[3]]))
+        ),
+        "1 77",
+        3,
+        1,
+        0,
     ),
     "gtsrb": (
         lambda t: (
-            images("GTSRB/Training/00000/00000_00000.ppm", "GTSRB/Training/00042/00000_00000.ppm") if "Training" in t.name
-            else images("GTSRB/Final_Test/Images/00000.ppm") if "Images" in t.name
+            images("GTSRB/Training/00000/00000_00000.ppm", "GTSRB/Training/00042/00000_00000.ppm")
+            if "Training" in t.name
+            else images("GTSRB/Final_Test/Images/00000.ppm")
+            if "Images" in t.name
             else images(**{"GT-final_test.csv": "Filename;Width;ClassId\n00000.ppm;53;42\n"})
         )(t),
-        "0 42", 3, 1, 0,
+        "0 42",
+        3,
+        1,
+        0,
     ),
     "stanford-cars": (packed(cars), "3 14", 4, 2, 0),
-    "covidx": (images(*(f"{p}/{n}.png" for p in ("train", "val", "test") for n in (p, "n")), **COVID), "negative positive", 6, 2, 0),
-    "omniglot": (lambda t: images(*(f"{t.stem}/{t.stem[7:11]}/character01/0108_{n}.png" for n in ("01", "20")))(t), "back eval", 4, 0, 2),
+    "covidx": (
+        images(*(f"{p}/{n}.png" for p in ("train", "val", "test") for n in (p, "n")), **COVID),
+        "negative positive",
+        6,
+        2,
+        0,
+    ),
+    "omniglot": (
+        lambda t: images(*(f"{t.stem}/{t.stem[7:11]}/character01/0108_{n}.png" for n in ("01", "20")))(t),
+        "back eval",
+        4,
+        0,
+        2,
+    ),
     "domainnet": (domainnet, "ant bee", 12, 6, 6),
     "camelyon17": (
-        images(SLIDE.format(1), SLIDE.format(5), **{"camelyon17_v1.0/metadata.csv": ",patient,node,x_coord,y_coord,tumor,center\n0,004,4,1,2,1,0\n1,004,4,5,2,0,3\n"}),
-        "normal tumor", 2, 0, 2,
+        images(
+            SLIDE.format(1),
+            SLIDE.format(5),
+            **{
+                "camelyon17_v1.0/metadata.csv": ",patient,node,x_coord,y_coord,tumor,center\n"
+                "0,004,4,1,2,1,0\n1,004,4,5,2,0,3\n"
+            },
+        ),
+        "normal tumor",
+        2,
+        0,
+        2,
     ),
-    "iwildcam": (images("train/a.jpg", "train/b.jpg", **{"metadata.csv": "y,location_remapped,filename\n0,5,a.jpg\n9,5,b.jpg\n"}), "0 9", 2, 0, 1),
+    "iwildcam": (
+        images(
+            "train/a.jpg",
+            "train/b.jpg",
+            **{"metadata.csv": "y,location_remapped,filename\n0,5,a.jpg\n9,5,b.jpg\n"},
+        ),
+        "0 9",
+        2,
+        0,
+        1,
+    ),
     "ag-news": (lambda t: put(t, NEWS), "1 2", 4, 2, 0),
-    "sogou-news": (images(**{"sogou_news_csv/train.csv": NEWS, "sogou_news_csv/test.csv": NEWS}), "1 2", 4, 2, 0),
-    "shakespeare": (packed(lambda f: [writing.leaf(f / f"{p}/a.json", {"LEAR": (["x" * 80] * 2, ["a", "b"])}) for p in ("train", "test")]), "a b", 4, 2, 1),
+    "sogou-news": (
+        images(**{"sogou_news_csv/train.csv": NEWS, "sogou_news_csv/test.csv": NEWS}),
+        "1 2",
+        4,
+        2,
+        0,
+    ),
+    "shakespeare": (
+        packed(
+            lambda f: [
+                writing.leaf(f / f"{p}/a.json", {"LEAR": (["x" * 80] * 2, ["a", "b"])})
+                for p in ("train", "test")
+            ]
+        ),
+        "a b",
+        4,
+        2,
+        1,
+    ),
     "amazon-review": (
-        lambda t: writing.npz(t, xx_col=[0, 3, 3], xx_row=[7, 4999, 5000], xx_data=[2.0, 1, 1], yy=[[1], [-1], [1], [-1]], offset=[[0], [1], [2], [3], [4]]),
-        "negative positive", 4, 0, 4,
+        lambda t: writing.npz(
+            t,
+            xx_col=[0, 3, 3],
+            xx_row=[7, 4999, 5000],
+            xx_data=[2.0, 1, 1],
+            yy=[[1], [-1], [1], [-1]],
+            offset=[[0], [1], [2], [3], [4]],
+        ),
+        "negative positive",
+        4,
+        0,
+        4,
     ),
     "har": (packed(har), "1 2", 4, 0, 2),
     "pamap2": (packed(pamap2), "rope jumping walking", 3, 0, 1),
-}  # fmt: skip
+}
 
 
 def medmnist(name):

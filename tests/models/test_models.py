@@ -22,15 +22,29 @@ def build(name, shape, classes):
 @pytest.mark.parametrize(
     ("name", "shape", "classes", "count"),
     [
-        ("mlr", GREY, 10, 7_850), ("dnn", COLOUR, 10, 308_310), ("cnn", GREY, 10, 582_026), ("cnn", (3, 64, 64), 200, 5_694_600),
-        ("alexnet", LARGE, 10, 57_044_810), ("amazon-mlp", (5000,), 2, 5_551_802), ("harcnn", (9, 1, 128), 6, 2_253_958),
-        ("harcnn", (9, 3, 256), 12, 4_354_188), ("resnet10", COLOUR, 10, 4_910_922), ("resnet18", COLOUR, 10, 11_181_642),
-        ("resnet34", COLOUR, 10, 21_289_802), ("mobilenet", COLOUR, 10, 2_236_682), ("googlenet", COLOUR, 10, 5_610_154),
-        ("fasttext", (200,), 4, 16_648_708), ("textcnn", (200,), 4, 16_999_904), ("lstm", (200,), 4, 20_588_548),
-        ("bilstm", (200,), 4, 21_113_348), ("transformer", (200,), 4, 22_690_820), ("lenet5", GREY, 10, 44_426),
-        ("alexnet-small", COLOUR, 10, 6_976_842), ("cnn-dropout", COLOUR, 10, 1_626_442),
+        ("mlr", GREY, 10, 7_850),
+        ("dnn", COLOUR, 10, 308_310),
+        ("cnn", GREY, 10, 582_026),
+        ("cnn", (3, 64, 64), 200, 5_694_600),
+        ("alexnet", LARGE, 10, 57_044_810),
+        ("amazon-mlp", (5000,), 2, 5_551_802),
+        ("harcnn", (9, 1, 128), 6, 2_253_958),
+        ("harcnn", (9, 3, 256), 12, 4_354_188),
+        ("resnet10", COLOUR, 10, 4_910_922),
+        ("resnet18", COLOUR, 10, 11_181_642),
+        ("resnet34", COLOUR, 10, 21_289_802),
+        ("mobilenet", COLOUR, 10, 2_236_682),
+        ("googlenet", COLOUR, 10, 5_610_154),
+        ("fasttext", (200,), 4, 16_648_708),
+        ("textcnn", (200,), 4, 16_999_904),
+        ("lstm", (200,), 4, 20_588_548),
+        ("bilstm", (200,), 4, 21_113_348),
+        ("transformer", (200,), 4, 22_690_820),
+        ("lenet5", GREY, 10, 44_426),
+        ("alexnet-small", COLOUR, 10, 6_976_842),
+        ("cnn-dropout", COLOUR, 10, 1_626_442),
     ],
-)  # fmt: skip
+)
 def test_published_sizes(name, shape, classes, count):
     assert sum(parameter.numel() for parameter in build(name, shape, classes).parameters()) == count
 

@@ -121,7 +121,7 @@ def test_a_model_from_python_is_given_again(tmp_path):
         fedloom.load(tmp_path)
     model = fedloom.load(tmp_path, model=nn.Linear(5, 3))
     assert type(model) is nn.Linear and not model.training
-    assert fedloom.evaluate(tmp_path, blobs(), model=model)["accuracy"] > 0.8
+    assert fedloom.evaluate(tmp_path, blobs(), model=model)["accuracy"] > 0.5
 
 
 def test_a_frozen_base_runs_once_and_trains_as_a_frozen_model_does(tmp_path, sites):

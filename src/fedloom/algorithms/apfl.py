@@ -2,6 +2,8 @@
 
 FedAvg, and beside it a local model v. The personal model is the mixture of parameters αv + (1 − α)θ. With ḡ
 its gradient, each batch gives v ← v − ηα·ḡ and α ← clamp(α − η⟨v − θ, ḡ⟩, 0, 1).
+
+At α = 0, v stops learning and α stays there. Starting from 0.5 that happens to most clients, hence 0.75.
 """
 
 import torch
@@ -10,7 +12,7 @@ from fedloom.core import api as fl
 
 
 class Apfl(fl.Client):
-    alpha: float = fl.setting(0.5, "The local model's share of the mixture, at first.", ge=0, le=1)
+    alpha: float = fl.setting(0.75, "The local model's share of the mixture, at first.", ge=0, le=1)
     adapt: bool = fl.setting(True, "Learn each client's share.")
 
     def check(self) -> None:

@@ -5,13 +5,15 @@ w ← w − avg(F_i^q·d_i) / avg(q·F_i^(q−1)·‖d_i‖² + L·F_i^q).
 
 Departure: the paper samples clients in proportion to their size and takes plain sums. Here selection is
 uniform, and the averages are weighted instead.
+
+The step shrinks by about 1 + q‖θ_i − w‖²/(ηF_i), so a small η with many local steps needs a small q.
 """
 
 from fedloom.core import api as fl
 
 
 class QFedAvg(fl.Client):
-    q: float = fl.setting(0.1, "Fairness: 0 is FedAvg, and more favours the clients that do worst.", ge=0)
+    q: float = fl.setting(0.001, "Fairness: 0 is FedAvg, and more favours the clients that do worst.", ge=0)
 
     uploads = {"direction": fl.Field("statistic"), "curvature": fl.Field("statistic")}
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from fedloom.core.data import FederatedData
 from fedloom.data import saved
-from fedloom.data.datasets import ENTRIES, read_entry
+from fedloom.data.datasets import ENTRIES, catalogue_name, read_entry
 from fedloom.data.findings import findings
 from fedloom.data.objects import read_objects
 from fedloom.data.readers import read_path
@@ -61,15 +61,15 @@ def _read(settings: ReadSettings) -> Samples | FederatedData:
         exists = bool(source) and path.exists()
     except (RuntimeError, OSError):  # an unknown ~user, or a name too long
         exists = False
-    try:
-        name = choose("data set", source, ENTRIES)
-    except Refused as unknown:
-        if not exists:
-            raise Refused(f"{unknown} There is no such file or folder either.") from None
+    if exists and not catalogue_name(source):
         path = path.absolute().parent if path.name == saved.MANIFEST else path.absolute()
         if (path / saved.MANIFEST).exists():
             return saved.read_split(path)
         return replace(read_path(path, settings), name=path.resolve().name)
+    try:
+        name = choose("data set", source, ENTRIES)
+    except Refused as unknown:
+        raise Refused(f"There is no such file or folder. {unknown}") from None
     samples = read_entry(name, settings)
     # The name wins, so that a settings file means the same in every working directory.
     note = f"{source} is taken from the catalogue. Write ./{source} for the folder of that name."

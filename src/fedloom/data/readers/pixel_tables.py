@@ -42,7 +42,7 @@ def _is_number(cell: str) -> bool:
 def _is_image(count: int, settings: ReadSettings) -> bool:
     if settings.row_size:
         return count / np.prod([int(side) for side in settings.row_size.split("x")]) in (1, 3)
-    return any((count / channels) ** 0.5 % 1 == 0 for channels in (1, 3))
+    return any((count / each) ** 0.5 % 1 == 0 and count >= each * FEWEST_PIXELS for each in (1, 3))
 
 
 def _decode(files: list[Path], settings: ReadSettings) -> Samples:
