@@ -83,7 +83,7 @@ def pfllib(options, folder, algorithm, model):
     flags = f"-data FashionMNIST -m {model.upper()} -algo {PFLLIB[algorithm]}"
     flags += f" -dev {options.device} -gr {options.rounds}"
     text = output(python(options.pfllib / "system/main.py", *flags.split(), cwd=folder / "system"))
-    return statistics.median([float(each) for each in re.findall(r"time cost -+ (\S+)", text)][1:])
+    return statistics.median([float(each) for each in re.findall(r"-{25} (\d\S*)", text)][1:])
 
 
 def pfl(options, settings):

@@ -14,6 +14,9 @@ _HOMES = {
     "experiment.trained": "load",
     "experiment.using": "evaluate export predict",
     "experiment.hosting": "Hosts",
+    "studies.sweeping": "sweep",
+    "studies.verdict": "compare",
+    "results.reporting": "frame plot report",
     "results.result": "Result",
     "settings.errors": "Diverged FedloomError Refused",
     "core.api": "Algorithm Batch Client Context Field Grad Hooks Inbox Message Network Output Part "
@@ -31,9 +34,14 @@ if TYPE_CHECKING:
     from fedloom.experiment.using import evaluate as evaluate
     from fedloom.experiment.using import export as export
     from fedloom.experiment.using import predict as predict
+    from fedloom.results.reporting import frame as frame
+    from fedloom.results.reporting import plot as plot
+    from fedloom.results.reporting import report as report
     from fedloom.results.result import Result as Result
     from fedloom.settings.errors import Diverged as Diverged
     from fedloom.settings.errors import FedloomError as FedloomError
+    from fedloom.studies.sweeping import sweep as sweep
+    from fedloom.studies.verdict import compare as compare
 else:
     __all__ = sorted(_HOME)
 

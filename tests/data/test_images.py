@@ -11,6 +11,8 @@ from support.writing import dealt, encoded, labels, pictures, put, read, values
 
 from fedloom import Refused
 from fedloom.data.readers import images
+from fedloom.data.reserving import reserve
+from fedloom.settings.run import RunSettings
 
 
 def said(samples, text):
@@ -172,10 +174,9 @@ def test_an_edited_file_is_decoded_again(tmp_path):
 
 
 def test_a_patient_stays_on_one_side_of_every_split(tmp_path):
-    from fedloom.data.reserving import reserve
 
     pictures(tmp_path, *(f"{'ab'[p % 2]}/patient{p}_{n}.png" for p in range(40) for n in range(1 + p % 4)))
-    data = reserve(dealt(tmp_path, group_by=r"patient(\d+)", clients=3), 0.3, 0, 0)
+    data = reserve(dealt(tmp_path, group_by=r"patient(\d+)", clients=3), RunSettings(val=0.3))
     sides = [
         set(data.groups[part[client]]) for part in (data.train, data.val, data.test) for client in range(3)
     ]

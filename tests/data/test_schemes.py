@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 
 from fedloom import Refused
 from fedloom.data import load, save_split
+from fedloom.data.reserving import reserve
 from fedloom.data.schemes import SCHEMES
+from fedloom.settings.run import RunSettings
 from fedloom.settings.splitting import SplitSettings
 
 
@@ -113,9 +115,7 @@ def test_rotation_and_noise_apply_to_training_and_test_data_alike(tmp_path):
 def test_a_saved_split_keeps_validation_data_and_groups(tmp_path):
     from dataclasses import replace
 
-    from fedloom.data.reserving import reserve
-
-    data = reserve(replace(deal(clients=3), groups=np.arange(660) // 2), 0.2, 0, 0)
+    data = reserve(replace(deal(clients=3), groups=np.arange(660) // 2), RunSettings(val=0.2))
     save_split(data, tmp_path)
     again = load(SplitSettings(data=str(tmp_path)))
     assert again.fingerprint() == data.fingerprint() and np.array_equal(again.groups, data.groups)

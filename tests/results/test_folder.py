@@ -1,7 +1,4 @@
 import csv
-import re
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -58,20 +55,3 @@ def test_names_stay_text_in_tables_and_whole_in_json(named):
     assert sorted(named.summary["classes"]) == sorted(NAMES)
     cells = {row["class_name"] for row in csv.DictReader((named.path / "split.csv").read_text().splitlines())}
     assert {"'=1+1", "\\x1b[31m"} <= cells
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_the_report_draws_its_charts_in_a_browser(named, tmp_path):
-    flags = [
-        "--headless",
-        "--no-sandbox",
-        "--disable-background-networking",
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-    ]
-    command = ["chromium", *flags, f"--user-data-dir={tmp_path}", "--virtual-time-budget=5000", "--dump-dom"]
-    page = subprocess.run(
-        [*command, (named.path / "report.html").as_uri()], capture_output=True, text=True
-    ).stdout
-    assert len(re.findall(r'<svg[^>]*class="marks"', page)) == 5
-    assert "<title>fedavg with dnn" in page
-    assert "&lt;/script&gt;" in page

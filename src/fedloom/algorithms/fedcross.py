@@ -27,6 +27,8 @@ class FedCrossServer(fl.Server):
     warmup: int = fl.setting(0, "Rounds at first in which every model becomes the plain mean.", ge=0)
 
     def check(self) -> None:
+        if self.run.join_varies:
+            raise fl.Refused("FedCross keeps one model per selected client. Leave join_varies out.")
         self.needs_pairs(self.run.join * self.run.clients)
 
     def init(self, weights: fl.Weights, census: dict[int, fl.Message], ctx: fl.Context) -> fl.State:

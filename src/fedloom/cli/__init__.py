@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import cyclopts
 
 from fedloom import __version__
-from fedloom.cli import lookups, training, using
+from fedloom.cli import lookups, studies, training, using
 from fedloom.cli.output import complain
 from fedloom.settings.errors import FedloomError
 
@@ -20,7 +20,7 @@ app = cyclopts.App(
     default_parameter=cyclopts.Parameter(negative=()),
     result_action="return_none",
 )
-_COMMANDS: list[Any] = [*training.COMMANDS, *using.COMMANDS, *lookups.COMMANDS]
+_COMMANDS: list[Any] = [*training.COMMANDS, *studies.COMMANDS, *using.COMMANDS, *lookups.COMMANDS]
 for _order, _command in enumerate(_COMMANDS):
     app.command(_command, sort_key=_order)
 
@@ -34,8 +34,12 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _warn
-            command, bound, _ = app.parse_args(arguments, exit_on_error=False)
-            command(*bound.args, **bound.kwargs)
+            words = list(sys.argv[1:] if arguments is None else arguments)
+            if words[:1] == ["pfllib"]:  # its flags are PFLlib's, and are parsed as PFLlib parses them
+                studies.pfllib(*words[1:])
+            else:
+                command, bound, _ = app.parse_args(words, exit_on_error=False)
+                command(*bound.args, **bound.kwargs)
     except cyclopts.CycloptsError:  # it has printed the cause
         sys.exit(2)
     except FedloomError as error:

@@ -9,6 +9,11 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from fedloom.settings.errors import Refused
+from fedloom.settings.model import ModelSettings
+from fedloom.settings.reading import ReadSettings
+from fedloom.settings.references import listed
+from fedloom.settings.run import Execution, RunSettings
+from fedloom.settings.splitting import SplitSettings
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -48,13 +53,35 @@ def _hint(name: str, field: FieldInfo, group: str) -> Any:
     return Annotated[str | None, Parameter(help=text, group=group)]
 
 
-def parsed(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings as Python takes them: `--set a=1 b=2` and `--set a=1,b=2` become a dict."""
+def run_flags(command: Command) -> Command:
+    """Every setting of a run."""
+    training = (
+        RunSettings.model_fields.keys()
+        - SplitSettings.model_fields.keys()
+        - ModelSettings.model_fields.keys()
+    )
+    reading = ReadSettings.model_fields.keys() - {"data"}
+    command = flags(SplitSettings, "Data", SplitSettings.model_fields.keys() - reading)(command)
+    command = flags(RunSettings, "Training", training)(flags(ModelSettings, "Model")(command))
+    return flags(Execution, "Execution")(flags(ReadSettings, "Your own files", reading)(command))
+
+
+def parsed(settings: dict[str, Any], lists: bool = False) -> dict[str, Any]:
+    """The settings as Python takes them: `--set a=1 b=2` and `--set a=1,b=2` become a dict.
+
+    With `lists`, each name has a list of values, and `a=1,2` gives it two.
+    """
     if "set" not in settings:
         return settings
-    pairs = [pair for text in settings["set"] for pair in text.split(",") if pair.strip()]
-    if bad := [pair for pair in pairs if "=" not in pair]:
-        raise Refused(f"--set takes name=value, such as mu=0.1, but got {bad[0]!r}.")
-    return settings | {
-        "set": {name.strip(): value.strip() for name, value in (p.split("=", 1) for p in pairs)}
-    }
+    own: dict[str, Any] = {}
+    for text in settings["set"]:
+        name = None
+        for piece in listed(text):
+            if "=" in piece:
+                name, _, piece = map(str.strip, piece.partition("="))
+                own[name] = [piece] if lists else piece
+            elif lists and name:
+                own[name].append(piece)
+            else:
+                raise Refused(f"--set takes name=value, such as mu=0.1, but got {piece!r}.")
+    return settings | {"set": own}

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import fedloom
 from fedloom.cli import output
-from fedloom.cli.flags import flags, parsed
-from fedloom.settings.model import ModelSettings
+from fedloom.cli.flags import flags, parsed, run_flags
 from fedloom.settings.run import Execution, RunSettings
 from fedloom.settings.schema import check
 from fedloom.settings.splitting import SplitSettings
@@ -14,16 +13,10 @@ from fedloom.settings.splitting import SplitSettings
 if TYPE_CHECKING:
     from fedloom.results.result import Result
 
-TRAINING = (
-    RunSettings.model_fields.keys() - SplitSettings.model_fields.keys() - ModelSettings.model_fields.keys()
-)
 SHOWN_CLIENTS, SHOWN_CLASSES = 50, 12
 
 
-@flags(Execution, "Execution")
-@flags(RunSettings, "Training", TRAINING)
-@flags(ModelSettings, "Model")
-@flags(SplitSettings, "Data")
+@run_flags
 def run(
     config: Path | None = None,
     /,
@@ -72,13 +65,14 @@ def split(*, out: Path | None = None, **settings: Any) -> None:
         out: Save the split there, with a drawing, for `fedloom run --data`.
     """
     from fedloom.data import load, save_split
-    from fedloom.results.plots import draw_split
+    from fedloom.results import charts
+    from fedloom.results.plots import Figure
 
     data = load(check(SplitSettings, settings))
     counts = data.counts(data.train)
     if out:
         save_split(data, out)
-        draw_split(counts, data.classes, data.client_names, out.expanduser() / "split.png")
+        Figure(charts.split(counts, data.classes, data.client_names)).save(out.expanduser() / "split.png")
     rows = []
     for client, held in enumerate(counts[:SHOWN_CLIENTS]):
         labels = [label for label in (-held).argsort(kind="stable") if held[label]]

@@ -79,6 +79,14 @@ class FederatedData:
         cells = np.repeat(np.arange(len(shares)), shares.sizes) * len(self.classes) + self.y[shares.rows]
         return np.bincount(cells, minlength=len(shares) * len(self.classes)).reshape(len(shares), -1)
 
+    def test_fingerprint(self) -> str:
+        """A digest of the test samples and their labels, whichever client holds them."""
+        rows = np.sort(self.test.rows)
+        digest = hashlib.sha256(self.y[rows].data)
+        for start in range(0, len(rows), 256):
+            digest.update(self.x[rows[start : start + 256]].data)
+        return digest.hexdigest()
+
     def fingerprint(self) -> str:
         """A digest that changes with any sample, label, class name, scaling or assignment to a client."""
         facts = [self.x.shape, self.x.dtype.name, self.classes, self.scale, self.shift]

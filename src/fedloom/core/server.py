@@ -23,6 +23,8 @@ class Server(Hooks):
     def select(self, state: State, idle: np.ndarray, ctx: Context) -> list[int]:
         """Choose this round's clients among those free to train."""
         count = max(1, int(self.run.join * len(idle) + 1e-9))  # 0.29 * 100 is just under 29
+        if self.run.join_varies:
+            count = int(ctx.rng("cohort").integers(count, len(idle), endpoint=True))
         return sorted(ctx.rng("select").choice(idle, count, replace=False).tolist())
 
     def send(self, state: State, client: int, ctx: Context) -> Message:

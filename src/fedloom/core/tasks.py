@@ -134,6 +134,7 @@ def _adapted(hooks: Client, message: Message, state: State, ctx: Visit) -> dict[
     """What a client would use after one round of the method's own training, which it does not upload."""
     if not ctx.samples:
         return {}
+    ctx.epochs = ctx.run.new_epochs or ctx.epochs
     work = hooks.train(hooks.receive(message, state, ctx), ctx)
     state = hooks.keep(work, state, ctx)
     return {"personal": hooks.scored(message, state, ctx).get("personal", work) if vars(state) else work}

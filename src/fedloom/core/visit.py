@@ -39,6 +39,7 @@ class Visit(Context):
         self._own = table.data.train[client]
         self.samples = len(self._own)
         self._usual = table.usual_sizes(hooks.run.batch_size)
+        self.epochs = hooks.run.epochs
         self.steps = 0  # taken so far, by every fit in training mode
         self.tallies: list[Record] = []
 
@@ -119,7 +120,7 @@ class Visit(Context):
         references = {name: Work(weights=weights) for name, weights in (frozen or {}).items()}
         augmenting = training and run.augment != "none"
         known = {} if augmenting else self._through(references, functools.partial(self.sweep_rows, rows=own))
-        for epoch in range(run.epochs if epochs is None else epochs):
+        for epoch in range(self.epochs if epochs is None else epochs):
             order = self.rng(f"order {epoch}").permutation(len(own)) if shuffle else np.arange(len(own))
             changes = (
                 draw_changes(run.augment, len(own), self.rng(f"augment {epoch}")) if augmenting else None

@@ -7,11 +7,19 @@ import numpy as np
 from fedloom.core.data import FederatedData, Shares
 from fedloom.data.holdings import Random, ranks
 from fedloom.settings.errors import Refused
+from fedloom.settings.run import RunSettings
 
 
-def reserve(data: FederatedData, val: float, new_clients: float, seed: int) -> FederatedData:
-    if val:
-        data = _with_validation(data, val, Random([seed, 1]))
+def reserve(data: FederatedData, run: RunSettings) -> FederatedData:
+    seed, new_clients = run.seed if run.split_seed is None else run.split_seed, run.new_clients
+    if run.per_class:
+        data = _with_few(data, run.per_class)
+    if run.val:
+        data = _with_validation(data, run.val, Random([seed, 1]))
+    if run.new_from:
+        if new_clients or run.new_from >= data.clients:
+            raise Refused(f"new_from must be below the {data.clients} clients, and excludes new_clients.")
+        data = replace(data, new=np.arange(run.new_from, data.clients))
     if new_clients:
         able = np.flatnonzero(data.train.sizes)
         count = max(1, round(new_clients * len(able)))
@@ -21,6 +29,17 @@ def reserve(data: FederatedData, val: float, new_clients: float, seed: int) -> F
             )
         data = replace(data, new=np.sort(Random([seed, 2]).permutation(able)[:count]))
     return data
+
+
+def _with_few(data: FederatedData, count: int) -> FederatedData:
+    """Each client keeps its first `count` training samples of each class."""
+    owners = np.repeat(np.arange(data.clients), data.train.sizes)
+    cells = owners * len(data.classes) + data.y[data.train.rows]
+    order = np.argsort(cells, kind="stable")
+    kept = np.sort(order[np.arange(len(cells)) - np.searchsorted(cells[order], cells[order]) < count])
+    return replace(
+        data, train=Shares(data.train.rows[kept], np.searchsorted(owners[kept], np.arange(data.clients + 1)))
+    )
 
 
 def _with_validation(data: FederatedData, share: float, rng: Random) -> FederatedData:

@@ -25,7 +25,7 @@ def split(samples: Samples, settings: SplitSettings) -> FederatedData:
     if settings.redeal:
         samples, names = replace(samples, owners=None), None
     if samples.owners is None and (
-        given := [n for n in ("largest", "drop_below", "clients_per_site") if getattr(settings, n)]
+        given := [n for n in ("first", "largest", "drop_below", "clients_per_site") if getattr(settings, n)]
     ):
         raise Refused(f"{given[0]} is for data that comes with its own clients. Leave it out.")
     if samples.owners is None and settings.split in pfllib_splits.SPLITS:
@@ -193,10 +193,14 @@ def _choose_clients(
     owners: np.ndarray, names: tuple[str, ...] | None, settings: SplitSettings, notes: list[str]
 ) -> tuple[np.ndarray, tuple[str, ...] | None]:
     """Leave out the clients that were not asked for; their rows get −1."""
-    if not settings.largest and not settings.drop_below:
-        return owners, names
     sizes = np.bincount(owners)
-    kept = np.sort(np.argsort(-sizes, kind="stable")[: settings.largest])
+    if (settings.first or 0) > len(sizes):
+        raise Refused(
+            f"{settings.first} clients are asked for, and the data has {len(sizes)}. Ask for fewer."
+        )
+    if not settings.largest and not settings.drop_below and settings.first in (None, len(sizes)):
+        return owners, names
+    kept = np.sort(np.argsort(-sizes[: settings.first], kind="stable")[: settings.largest])
     if not len(kept := kept[sizes[kept] >= (settings.drop_below or 0)]):
         raise Refused(
             f"No client has {settings.drop_below:,} samples; the largest has {sizes.max():,}. Lower "
@@ -219,7 +223,7 @@ def _keep_clients(samples: Samples, settings: SplitSettings, notes: list[str]) -
     if clients > MAX_CLIENTS:
         raise Refused(f"The data has {clients:,} clients, and the limit is {MAX_CLIENTS:,}. Merge some.")
     recipe = settings.model_dump(
-        include={"pooled", "largest", "drop_below", "clients_per_site"}, exclude_none=True
+        include={"pooled", "first", "largest", "drop_below", "clients_per_site"}, exclude_none=True
     )
     trains, tests = (np.isin(owners, owners[parts[used] == part]) for part in (TRAIN, TEST))
     if each > 1:

@@ -125,7 +125,9 @@ class Federation:
         if self._new:
             before = self._scores("score", self._new, state, log.round)
             log.scores["new"] = before.get("personal") or before["global"]
-            if adapt and (after := self._scores("adapt", self._new, state, log.round)):
+            if adapt and self.run.new_epochs == 0:
+                log.scores["new-adapted"] = log.scores["new"]
+            elif adapt and (after := self._scores("adapt", self._new, state, log.round)):
                 log.scores["new-adapted"] = after["personal"]
             self._enter(log, "test_accuracy", log.scores.get("new-adapted", log.scores["new"]))
             for client in self._new:

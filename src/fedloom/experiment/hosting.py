@@ -24,6 +24,11 @@ class Hosts:
 
     def __init__(self) -> None:
         self._pool: Pool | None = None
+        self._expected = 0.0
+
+    def expect(self, seconds: float) -> None:
+        """Say how much work is coming in all, since short runs may together be worth workers."""
+        self._expected = seconds
 
     def __enter__(self) -> Self:
         return self
@@ -46,7 +51,7 @@ class Hosts:
     def _on_cpu(self, job: Job, rounds: int, execution: Execution) -> Host:
         workers = execution.workers
         if workers is None:
-            if not self._pool and job.seconds(rounds) < WORTH_WORKERS:
+            if not self._pool and max(job.seconds(rounds), self._expected / 2) < WORTH_WORKERS:
                 return ThisProcess()
             most = machine.affordable_workers(size(Message(weights=job.clients[0].initial)))
             workers = self._pool.workers if self._pool else min(most, job.data.clients)

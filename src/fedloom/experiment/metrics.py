@@ -22,7 +22,12 @@ def pool(scores: Mapping[int, Scored], data: FederatedData) -> dict[str, Any]:
     if (tested := samples[:, -1] > 0).any():
         labels = data.y[np.concatenate([data.test[client] for client in clients])]
         probabilities = np.concatenate([scores[client].test_probabilities for client in clients])
-        row["test_accuracy_by_client"] = float(np.mean(correct[tested, -1] / samples[tested, -1]))
+        shares = np.sort(correct[tested, -1] / samples[tested, -1])
+        row["test_accuracy_by_client"], row["test_accuracy_deviation"] = (
+            float(shares.mean()),
+            float(shares.std()),
+        )
+        row["test_accuracy_worst"] = float(shares[: -(-len(shares) // 10)].mean())
         row["test_balanced_accuracy"] = balanced_accuracy(labels, probabilities.argmax(1))
         row["test_auc"] = auc(labels, probabilities)
     return row
@@ -43,8 +48,33 @@ def auc(labels: np.ndarray, probabilities: np.ndarray) -> float | None:
     for label in np.flatnonzero(np.bincount(labels)):
         own = labels == label
         column = np.ascontiguousarray(probabilities[:, label])
-        positives, negatives = np.sort(column[own]), np.sort(column[~own])
-        if len(negatives):
-            below = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
-            areas.append(below.sum() / (2 * len(positives) * len(negatives)))
+        if not own.all():
+            areas.append(area(column[own], column[~own]))
     return float(np.mean(areas)) if areas else None
+
+
+def area(positives: np.ndarray, negatives: np.ndarray) -> float:
+    """The chance that a positive outranks a negative; a tie counts half."""
+    positives, negatives = np.sort(positives), np.sort(negatives)
+    below = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
+    return float(below.sum() / (2 * len(positives) * len(negatives)))
+
+
+def predictions(scores: Mapping[str, Mapping[int, Scored]], data: FederatedData) -> dict[str, np.ndarray]:
+    """What `Result.predictions` gives, under `<model>/<column>`."""
+    arrays = {}
+    for name, own in scores.items():
+        clients = sorted(own)
+        rows, odds = (
+            np.concatenate([data.test[c] for c in clients]),
+            np.concatenate([own[c].test_probabilities for c in clients]),
+        )
+        columns = {
+            "client": np.repeat(clients, data.test.sizes[clients]),
+            "group": rows if data.groups is None else data.groups[rows],
+        }
+        columns |= {"label": data.y[rows], "predicted": odds.argmax(1)} | (
+            {"probabilities": odds} if odds.shape[1] <= 100 else {}
+        )
+        arrays |= {f"{name}/{key}": column for key, column in columns.items() if len(rows)}
+    return arrays

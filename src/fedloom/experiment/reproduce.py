@@ -8,7 +8,7 @@ from typing import Any
 from fedloom.experiment.hosting import Hosts
 from fedloom.experiment.running import Location, run
 from fedloom.results import files
-from fedloom.results.plots import draw_curves
+from fedloom.results.reporting import plot
 from fedloom.results.result import Result
 
 SETTINGS: dict[str, Any] = {"data": "fashion-mnist", "split": "pfllib-pat", "balanced": False, "rounds": 10}
@@ -34,7 +34,7 @@ def reproduce(out: Location = "runs/paper", **options: Any) -> dict[str, Result]
     csv.writer(text, lineterminator="\n").writerows(table(runs))
     with files.writing(out):
         files.replace(out / "table-1.csv", text.getvalue().encode())
-    draw_curves(runs, "test_accuracy", out / "figure-3.png")
+    plot(*runs.values()).save(out / "figure-3.png")
     return runs
 
 

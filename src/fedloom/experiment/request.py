@@ -73,13 +73,7 @@ class Request:
         return Job(self.run, algorithm, self.load(), self._sources)
 
     def load(self) -> FederatedData:
-        run = self.run
-        return reserve(
-            load(run, self.data),
-            run.val,
-            run.new_clients,
-            run.seed if run.split_seed is None else run.split_seed,
-        )
+        return reserve(load(self.run, self.data), self.run)
 
     def config(self, job: Job) -> dict[str, Any]:
         """What config.toml holds. A horizon that only follows the rounds is left out, and so keeps
@@ -122,6 +116,7 @@ class Request:
             "split": data.recipe,
             "notes": list(data.notes),
             "data_fingerprint": data.fingerprint(),
+            "test_fingerprint": data.test_fingerprint(),
             "code_fingerprint": usercode.digest(code),
             "parameters": [
                 sum(p.numel() for p in client.net.initial.params.values()) for client in job.clients

@@ -4,17 +4,20 @@ import signal
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from fedloom.core.data import FederatedData
 from fedloom.core.trees import State
 from fedloom.experiment.federation import Federation, Log, Row
+from fedloom.experiment.metrics import predictions
 from fedloom.results.folder import RunFolder
 from fedloom.results.progress import Progress
 from fedloom.results.report import write_report
 from fedloom.settings.errors import Diverged, FedloomError
 
+Listener = Callable[[Log, FederatedData], object]  # hears of each scored round
 COMMIT_SHARE = 0.04  # of the time, at most
 COMMIT_SECONDS = 30.0  # between commits, at most, unless one round takes longer
 COSTS = ("train_seconds", "eval_seconds", "round_seconds", "bytes_up", "bytes_down")
@@ -26,9 +29,9 @@ class Rounds:
         federation: Federation,
         folder: RunFolder,
         progress: Progress,
-        on_round: Callable[[list[Row]], object] | None,
+        listeners: Sequence[Listener],
     ) -> None:
-        self.federation, self.folder, self.progress, self.on_round = federation, folder, progress, on_round
+        self.federation, self.folder, self.progress, self.listeners = federation, folder, progress, listeners
         self.run = federation.run
         self._stop = False
 
@@ -37,14 +40,14 @@ class Rounds:
         self._take_up(saved)
         try:
             with self._deferring_signals():
-                self._advance(self.run.rounds, self.on_round)
+                self._advance(self.run.rounds, self.listeners)
                 self._save_models()
         except Diverged as error:
             # Some clients have stored the failed round's state. Rounds repeat exactly, so go back and redo.
             last = self.round
             self._take_up(self.folder.rewind())
             with suppress(Diverged):
-                self._advance(last, None)
+                self._advance(last, ())
                 if last >= 0:
                     self._save_models()
             self._finish("diverged", error=str(error))
@@ -56,6 +59,11 @@ class Rounds:
             with suppress(FedloomError):  # the disk may be what failed
                 self._finish("failed", error=str(error) or repr(error))
             raise
+        if self._out_of_patience():
+            part = "validation" if self.federation.data.val else "test"
+            note = f"Stopped after round {self.round}, chosen on {part} data: {self.stale} scores brought no gain."
+            self.folder.facts["notes"] = list(dict.fromkeys([*self.folder.facts["notes"], note]))
+            self.progress.say(note)
         self._finish("done")
 
     def _take_up(self, saved: State | None) -> None:
@@ -63,20 +71,21 @@ class Rounds:
         self.round = -1 if self.folder.round is None else self.folder.round
         self.state = saved.server if saved else State()
         self.costs: Counter[str] = Counter(saved.costs if saved else {})  # since the last row of metrics
+        self.best, self.stale = saved.patience if saved else (-1.0, 0)  # the best accuracy, and scores since
         self.federation.paths = Counter(saved.paths if saved else {})
         self._ended = self._committed = time.perf_counter()
         self._commit_cost = 0.0
 
-    def _advance(self, last: int, on_round: Callable[[list[Row]], object] | None) -> None:
-        while self.round < last:
+    def _advance(self, last: int, listeners: Sequence[Listener]) -> None:
+        while self.round < last and not self._out_of_patience():
             log = self._round(self.round + 1)
             self.folder.record(log.metrics, [row for _, row in sorted(log.clients.items())], log.scalars)
             self.progress.round(log.round, log.metrics)
             waited = time.perf_counter() - self._committed
             if waited >= min(COMMIT_SECONDS, self._commit_cost / COMMIT_SHARE) or self._stop:
                 self._commit()
-            if on_round and log.metrics:
-                on_round(log.metrics)
+            for listen in listeners if log.metrics else ():
+                listen(log, self.federation.data)
             if self._stop:
                 self._commit()
                 raise KeyboardInterrupt
@@ -93,6 +102,11 @@ class Rounds:
                 run.finetune_every is not None and round % run.finetune_every == 0
             )
             self.federation.score(state, log, adapt)
+            self._watch(log)
+            if self._out_of_patience() and not adapt:
+                self.federation.score(state, log, True)
+            if round == run.rounds or self._out_of_patience():
+                self.folder.save_predictions(predictions(log.scores, self.federation.data))
         now = time.perf_counter()
         self.costs.update(log.costs)
         self.costs.update(
@@ -114,11 +128,22 @@ class Rounds:
         self.round, self.state, self._ended = round, state, now
         return log
 
+    def _watch(self, log: Log) -> None:
+        rows = {row["scored"]: row for row in log.metrics}
+        row = rows["personal" if "personal" in rows and not self.run.finetune_epochs else next(iter(rows))]
+        accuracy = row.get("val_accuracy", row.get("test_accuracy", 0.0))
+        self.best, self.stale = (accuracy, 0) if accuracy > self.best else (self.best, self.stale + 1)
+
+    def _out_of_patience(self) -> bool:
+        return self.run.patience is not None and self.stale >= self.run.patience
+
     def _commit(self) -> None:
         if self.round >= 0 and self.round != self.folder.round:
             started = time.perf_counter()
             books = {"costs": dict(self.costs), "paths": dict(self.federation.paths)}
-            self.folder.commit(self.round, State(server=self.state, **books))
+            self.folder.commit(
+                self.round, State(server=self.state, patience=(self.best, self.stale), **books)
+            )
             self._committed = time.perf_counter()
             self._commit_cost = self._committed - started
 

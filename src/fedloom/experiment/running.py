@@ -13,7 +13,8 @@ from fedloom.experiment.federation import Federation, Row
 from fedloom.experiment.hosting import Hosts, reproducible
 from fedloom.experiment.job import Job
 from fedloom.experiment.request import Request
-from fedloom.experiment.rounds import Rounds
+from fedloom.experiment.rounds import Listener, Rounds
+from fedloom.results.board import board_writer, write_scalars
 from fedloom.results.folder import RunFolder
 from fedloom.results.progress import Progress
 from fedloom.results.result import CONFIG, SUMMARY, Result
@@ -59,11 +60,26 @@ def run(
         settings = overlay(read_toml(file), settings, file, trust_code)
     if resume and out is None:
         raise Refused("resume needs the run's folder. Give it with --out.")
-    request = Request.of(settings)
+    path = None if out is None else Path(out).expanduser()
+    return carry_out(
+        Request.of(settings), path, resume=resume, hosts=hosts, progress=progress, on_round=on_round
+    )
+
+
+def carry_out(
+    request: Request,
+    path: Path | None,
+    *,
+    resume: bool = False,
+    hosts: Hosts | None = None,
+    progress: bool = True,
+    on_round: OnRound | None = None,
+    listen: Listener | None = None,
+) -> Result:
     devices = machine.choose_devices(request.execution.device)
     with ExitStack() as stack:
         stack.enter_context(reproducible())
-        path = None if out is None else Path(out).expanduser()
+        board = board_writer() if request.execution.tensorboard else None
         folder: RunFolder | None = None
         if resume and path and (path / SUMMARY).exists():
             folder = stack.enter_context(RunFolder.open(path))
@@ -85,8 +101,16 @@ def run(
         display = stack.enter_context(Progress(folder.path, job.run.rounds, folder.round, progress))
         for note in folder.facts["notes"]:
             display.say(note)
+        listeners: list[Listener] = [listen] if listen else []
+        if board:
+            writer = stack.enter_context(
+                board(folder.path / "tensorboard", purge_step=folder.round and folder.round + 1)
+            )
+            listeners.append(lambda log, _: write_scalars(writer, log.metrics))
+        if on_round:
+            listeners.append(lambda log, _: on_round(log.metrics))
         Rounds(
-            Federation(job, execute, folder.states, lambda: host.workers), folder, display, on_round
+            Federation(job, execute, folder.states, lambda: host.workers), folder, display, listeners
         ).complete(saved)
     return Result(folder.path)
 

@@ -5,6 +5,7 @@ two equal names stay apart and no name can clash with a JavaScript built-in.
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from fedloom.results.tables import Row, printable
 
 Spec = dict[str, Any]
-Points = Sequence[tuple[float, float | None]]
+Points = Sequence[Sequence[Any]]  # x, y, and perhaps the half-width of a band
 
 # Okabe and Ito's colours for colour-blind readers; the dashes tell lines apart in grey.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#000000", "#e69f00", "#56b4e9"]
@@ -59,54 +60,99 @@ def _client_axis(labels: Sequence[str]) -> Spec:
     return {"field": "x", "type": "ordinal", "title": "Client", "axis": axis}
 
 
-def curves(lines: Mapping[str, Points], title: str, *, percent: bool = False, zero: bool = False) -> Spec:
-    """A line per name, against the round. Absent and non-finite values are left out."""
+def fitted(spec: Spec, height: bool = True) -> Spec:
+    """As wide as its place on a page."""
+    return (
+        spec
+        | {"width": "container", "autosize": {"type": "fit-x", "contains": "padding"}}
+        | ({"height": 270} if height else {})
+    )
+
+
+def curves(
+    lines: Mapping[str, Points],
+    title: str,
+    *,
+    percent: bool = False,
+    zero: bool = False,
+    against: str = "Round",
+) -> Spec:
+    """A line per name. Absent and non-finite values are left out."""
     finite = {
-        name: [(x, y) for x, y in points if y is not None and math.isfinite(y)]
+        name: [p for p in points if p[1] is not None and math.isfinite(p[1])]
         for name, points in lines.items()
     }
     drawn = [(printable(name), points) for name, points in finite.items() if points]
     values = [
-        {"line": line, "name": name, "x": x, "y": y}
-        for line, (name, points) in enumerate(drawn)
-        for x, y in points
+        {"line": line, "x": x, "y": y} | ({"low": y - band[0], "high": y + band[0]} if any(band) else {})
+        for line, (_, points) in enumerate(drawn)
+        for x, y, *band in points
     ]
-    rounds = sorted({x for _, points in drawn for x, _ in points})
-    few = len(rounds) <= 12
+    lone = [line for line, (_, points) in enumerate(drawn) if len({point[0] for point in points}) == 1]
+    rounds = sorted({point[0] for _, points in drawn for point in points})
+    few = len(rounds) <= 12 and against == "Round"
     names = [name for name, _ in drawn]
-    columns = min(4, max(1, 60 // (5 + max(map(len, names), default=0))))
+    columns = min(4, max(1, 64 // (6 + max(map(len, names), default=0))))
     legend = {"labelExpr": "lines[datum.value]", "orient": "top", "columns": columns}
     legend |= {"symbolType": "stroke", "symbolSize": 900, "symbolStrokeWidth": 2}
     line = {"field": "line", "type": "nominal", "title": None}
-    colour = line | {"scale": {"range": COLOURS}}
+    colour = line | {"scale": {"range": COLOURS, "domain": list(range(len(names)))}}
     tooltip = [
         _text("name", "Line"),
-        _number("x", "Round"),
+        _number("x", against, format=",.4~g"),
         _number("y", title, format=".2%" if percent else ".4~g"),
     ]
-    x_axis = {"format": "d", "grid": False} | ({"values": rounds} if few else {"tickCount": 6})
+    x_axis = {"format": ",~f", "grid": False} | ({"values": rounds} if few else {"tickCount": 6})
+    picked = {"name": "picked", "select": {"type": "point", "fields": ["line"]}, "bind": "legend"}
+
+    def opacity(full: float) -> Spec:
+        return {"condition": {"param": "picked", "value": full}, "value": full / 8}
+
+    # Dots show where points are few or a line has only one; elsewhere they only carry the tooltips.
+    dots = {"condition": {"test": f"indexof({lone}, datum.line) >= 0", "value": 1}, "value": 0}
     return _chart(
         values,
         params=_lists(lines=names),
+        transform=[{"calculate": "lines[datum.line]", "as": "name"}],
         encoding={
-            "x": _number("x", "Round", axis=x_axis, scale={"nice": False, "zero": False}),
+            "x": _number("x", against, axis=x_axis, scale={"nice": False, "zero": False}),
             "y": _number("y", title, axis={"format": "~%" if percent else "~g"}, scale={"zero": zero}),
         },
         layer=[
             {
+                "transform": [{"filter": "isValid(datum.low)"}],
+                "mark": "area",
+                "encoding": {
+                    "y": _number("low", title),
+                    "y2": {"field": "high"},
+                    "fill": colour | {"legend": None},
+                    "opacity": opacity(0.16),
+                },
+            },
+        ]
+        * any("low" in value for value in values)
+        + [
+            {
+                "params": [picked],
                 "mark": {
                     "type": "line",
-                    "strokeWidth": 2 if len(rounds) <= 200 else 1,
+                    "strokeWidth": 2 if len(rounds) <= 200 else 1.5,
                     "strokeJoin": "round",
                 },
                 "encoding": {
                     "stroke": colour | {"legend": legend},
-                    "strokeDash": line | {"scale": {"range": DASHES}, "legend": legend},
+                    "strokeDash": line
+                    | {"scale": {"range": DASHES, "domain": list(range(len(names)))}, "legend": legend},
+                    "opacity": opacity(1),
                 },
             },
-            {  # on a long run the dots are hidden, and only carry the tooltips
-                "mark": {"type": "circle", "size": 30 if few else 80, "opacity": int(few)},
-                "encoding": {"fill": colour | {"legend": None}, "tooltip": tooltip},
+            {
+                "mark": {"type": "circle", "size": 30 if few else 60},
+                "encoding": {
+                    "fill": colour | {"legend": None},
+                    "tooltip": tooltip,
+                    "opacity": opacity(1) if few else dots,
+                },
             },
         ],
     )
@@ -190,3 +236,101 @@ def client_scores(accuracies: Mapping[int, float], client_names: Sequence[str] |
         ],
     }
     return _chart(values if accuracies else [], mark=mark, encoding=encoding)
+
+
+def confusion(labels: np.ndarray, predicted: np.ndarray, classes: Sequence[str] | None) -> Spec:
+    """Of very many classes, the most frequent."""
+    shown = np.sort(
+        np.argsort(-np.bincount(labels, minlength=len(classes or ())), kind="stable")[:NAMED_CLIENTS]
+    )
+    names, place = (
+        _names(classes, shown.tolist()),
+        {label: index for index, label in enumerate(shown.tolist())},
+    )
+    totals, cells = np.bincount(labels), Counter(zip(labels.tolist(), predicted.tolist(), strict=True))
+    values = [
+        {
+            "y": place[true],
+            "x": place[said],
+            "true": names[place[true]],
+            "said": names[place[said]],
+            "samples": count,
+            "share": count / int(totals[true]),
+        }
+        for (true, said), count in cells.items()
+        if true in place and said in place
+    ]
+
+    def axis(field: str, title: str, **options: Any) -> Spec:
+        labelled = {"labelExpr": "classes[datum.value]", "labelLimit": 100, **options}
+        return {
+            "field": field,
+            "type": "ordinal",
+            "title": title,
+            "axis": labelled,
+            "scale": {"domain": list(range(len(names)))},
+        }
+
+    shade = _number(
+        "share",
+        "Share of row",
+        scale={"domain": [0, 1], "range": ["#f2f7fc", "#08306b"]},
+        legend={"format": "~%"},
+    )
+    ink = {"condition": {"test": "datum.share > 0.45", "value": "white"}, "value": "black"}
+    counts = {
+        "mark": {"type": "text", "fontSize": 10},
+        "encoding": {"text": _number("samples", None, format="d"), "color": ink},
+    }
+    side = min(max(300, 12 * len(names)), 80 * len(names))
+    return _chart(
+        values,
+        side,
+        side,
+        params=_lists(classes=names),
+        encoding={
+            "x": axis("x", "Predicted", labelAngle=-45),
+            "y": axis("y", "True class"),
+            "tooltip": [_text("true", "True"), _text("said", "Predicted"), _number("samples", "Samples")],
+        },
+        layer=[{"mark": "rect", "encoding": {"color": shade}}, *[counts] * (len(names) <= 12)],
+    )
+
+
+def time_spent(seconds: Mapping[str, Mapping[str, float]]) -> Spec:
+    """A bar per name, divided into its phases."""
+    values = [
+        {"y": y, "name": printable(name), "phase": phase, "order": order, "x": value}
+        for y, (name, phases) in enumerate(seconds.items())
+        for order, (phase, value) in enumerate(phases.items())
+    ]
+    encoding = {
+        "y": {
+            "field": "y",
+            "type": "ordinal",
+            "title": None,
+            "axis": {"labelExpr": "names[datum.value]", "labelLimit": 300},
+        },
+        "x": _number("x", "Seconds per run"),
+        "color": {
+            "field": "phase",
+            "type": "nominal",
+            "title": None,
+            "sort": None,
+            "scale": {"range": ["#08306b", "#56b4e9", "#d9d9d9"]},
+            "legend": {"orient": "top"},
+        },
+        "order": {"field": "order"},
+        "tooltip": [
+            _text("name", "Settings"),
+            _text("phase", "Phase"),
+            _number("x", "Seconds", format=".3~g"),
+        ],
+    }
+    return _chart(
+        values,
+        height=22 * len(seconds),
+        params=_lists(names=[printable(name) for name in seconds]),
+        mark="bar",
+        encoding=encoding,
+    )

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
+from zipfile import BadZipFile
 
 from fedloom.settings.errors import FedloomError, Refused
 
@@ -84,7 +85,7 @@ def reading(path: Path) -> Iterator[None]:
         raise
     except OSError as error:
         raise damaged(path, f"it cannot be read ({error.strerror})") from None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, BadZipFile) as error:
         raise damaged(path, f"its content is not as fedloom writes it ({error!r:.120})") from None
 
 

@@ -1,5 +1,6 @@
 """The run folder, as its one writer sees it."""
 
+import io
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -18,7 +19,7 @@ from fedloom.results import files, tables
 from fedloom.results.checkpoint import Checkpoint, start_checkpoint
 from fedloom.results.logs import Table
 from fedloom.results.packs import own
-from fedloom.results.result import CHECKPOINT, CONFIG, SPLIT, SUMMARY, Result
+from fedloom.results.result import CHECKPOINT, CONFIG, PREDICTIONS, SPLIT, SUMMARY, Result
 from fedloom.results.states import STATE_BUDGET
 from fedloom.results.tables import Row
 from fedloom.settings.errors import Refused
@@ -219,6 +220,11 @@ class RunFolder:
         with self._writing():
             (self._folder / name).parent.mkdir(exist_ok=True)
             files.replace(self._folder / name, data)
+
+    def save_predictions(self, arrays: Mapping[str, Any]) -> None:
+        np.savez(content := io.BytesIO(), **arrays)
+        with self._writing():
+            files.replace(self._folder / PREDICTIONS, content.getvalue())
 
     def finish(self, status: str, **facts: Any) -> None:
         """Say how the run ended, and add `facts` and the last scores to its summary."""

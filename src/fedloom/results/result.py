@@ -16,6 +16,7 @@ from fedloom.settings.errors import Refused
 CONFIG = "config.toml"
 SUMMARY = "summary.json"
 SPLIT = "split.csv"
+PREDICTIONS = "predictions.npz"
 CHECKPOINT = "checkpoint"
 
 
@@ -73,6 +74,39 @@ class Result:
         """(round, value) for a column of metrics.csv and one model, by default the headline model."""
         rows = (row for row in self.metrics if row["scored"] == (scored or self.headline))
         return [(row["round"], row[column]) for row in rows if row.get(column) is not None]
+
+    @cached_property
+    def costs(self) -> dict[int, list[float]]:
+        """By scored round, the totals so far: bytes both ways, and seconds in all, of training and of
+        scoring."""
+        rows = {row["round"]: row for row in self.metrics}
+        columns = ("round_seconds", "train_seconds", "eval_seconds")
+        each = [
+            [row["bytes_up"] + row["bytes_down"], *(row[name] for name in columns)] for row in rows.values()
+        ]
+        return dict(zip(rows, np.cumsum(each, axis=0).tolist(), strict=True))
+
+    def predictions(self, scored: str | None = None) -> dict[str, np.ndarray]:
+        """Per test sample, after the last round: `client`, `group`, `label`, `predicted` and `probabilities`.
+
+        The last is left out above 100 classes. All is empty until the run is done.
+        """
+        file, prefix = self._folder / PREDICTIONS, f"{scored or self.headline}/"
+        if self.status != "done" or not file.exists():
+            return {}
+        with files.reading(file), np.load(file, allow_pickle=False) as saved:
+            return {key.removeprefix(prefix): saved[key] for key in saved if key.startswith(prefix)}
+
+    def frame(self, table: str = "metrics") -> Any:
+        """`metrics`, `clients` or `scalars` as a DataFrame."""
+        from fedloom.results.reporting import frame
+
+        return frame(self, table=table)
+
+    def plot(self, metric: str = "test_accuracy") -> Any:
+        from fedloom.results.reporting import plot
+
+        return plot(self, metric=metric)
 
     def last_clients(self) -> list[Row]:
         """The clients' rows of the last round that was scored, without reading the rounds before it."""

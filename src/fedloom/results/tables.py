@@ -19,6 +19,8 @@ SCORES = (
     "test_loss",
     "test_accuracy",
     "test_accuracy_by_client",
+    "test_accuracy_deviation",
+    "test_accuracy_worst",
     "test_balanced_accuracy",
     "test_auc",
     "val_loss",

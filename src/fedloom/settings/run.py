@@ -17,8 +17,19 @@ class RunSettings(ModelSettings, SplitSettings):
     rounds: int = Field(10, ge=0, description="Number of rounds.")
     horizon: int | None = Field(None, ge=1, description="Rounds that schedules span; by default rounds.")
     join: float = Field(1.0, gt=0, le=1, description="Share of the clients selected in each round.")
+    join_varies: bool = Field(False, description="Select anything from that share to all clients.")
     drop_rate: float = Field(0.0, ge=0, le=1, description="Chance that a selected client drops out.")
     new_clients: float = Field(0.0, ge=0, lt=1, description="Share of the clients held out of training.")
+    new_from: int | None = Field(None, ge=1, description="Hold out the clients from this number on instead.")
+    new_epochs: int | None = Field(
+        None, ge=0, description="Epochs in which a new client adapts; by default epochs."
+    )
+    per_class: int | None = Field(None, ge=1, description="Training samples of a class that a client keeps.")
+    patience: int | None = Field(
+        None,
+        ge=1,
+        description="Stop after this many scores with no better validation accuracy, or else test accuracy.",
+    )
     epochs: int = Field(1, ge=1, description="Local epochs per round.")
     batch_size: int = Field(10, ge=1, description="Samples per local step.")
     lr: float = Field(0.005, gt=0, description="Local learning rate.")
@@ -49,5 +60,8 @@ class Execution(Checked):
     )
     device: str = Field(
         "auto", description="auto (a GPU if any), cpu, cuda, cuda:1, cuda:0,1, cuda:all or mps."
+    )
+    tensorboard: bool = Field(
+        False, description="Also write the scores for TensorBoard, into the run's folder."
     )
     engine: Literal["auto", "eager"] = Field("auto", description="eager runs plain PyTorch, step by step.")

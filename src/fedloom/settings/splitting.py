@@ -35,7 +35,10 @@ class SplitSettings(ReadSettings):
         0.0, ge=0, description="Deviation of the noise on the last client's images; the first has none."
     )
     redeal: bool = Field(False, description="Ignore the clients that come with the data.")
-    largest: int | None = Field(None, ge=1, description="Keep only this many of the data's own clients.")
+    first: int | None = Field(
+        None, ge=1, description="Keep only the first so many of the data's own clients."
+    )
+    largest: int | None = Field(None, ge=1, description="Keep only the largest so many of its clients.")
     drop_below: int | None = Field(
         None, ge=1, description="Leave out its clients with fewer samples than this."
     )

@@ -64,7 +64,7 @@ class Simulation:
         **settings: Any,
     ) -> None:
         run = check(RunSettings, settings)
-        data = reserve(data or toy_data(), run.val, run.new_clients, run.seed)
+        data = reserve(data or toy_data(), run)
         models = [parts.find_model(each) for each in (model if isinstance(model, list) else [model])]
         self.job = Job(run, parts.find_algorithm(algorithm), data, models, criterion)
         self.site = self.job.blueprint.site(torch.device("cpu"), engine)

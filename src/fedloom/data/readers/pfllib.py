@@ -22,8 +22,7 @@ _FILE = re.compile(r"(?:(train|test)/(?:\1)?|(train|test))(\d{1,7})_?\.(npz|json
 MAX_CLASSES = 1_000_000
 
 
-def read(tree: Tree, settings: ReadSettings, clients: int | None = None) -> Samples | None:
-    """`clients` reads only the first so many."""
+def read(tree: Tree, settings: ReadSettings) -> Samples | None:
     root = tree.root.parent if tree.root.name in ("train", "test") else tree.root
     if (
         tree.main
@@ -46,7 +45,7 @@ def read(tree: Tree, settings: ReadSettings, clients: int | None = None) -> Samp
                 if stated.get(key)
             }
     present = 1 + max(client for client, _ in files)
-    count = clients or config.get("num_clients", present)
+    count = config.get("num_clients", present)
     wanted = [(client, part) for client in range(min(count, len(files) + 1)) for part in ("train", "test")]
     if missing := [key for key in wanted if key not in files]:
         raise Refused(
@@ -57,7 +56,7 @@ def read(tree: Tree, settings: ReadSettings, clients: int | None = None) -> Samp
     used = [files[key] for key in wanted]
     samples = decode_once(used, f"pfllib {classes}", lambda: _decode(root, used, classes, settings))
     stale = [f"config.json states {count} clients, so the files of {present - count} more were ignored."]
-    return replace(samples, notes=(*samples.notes, *stale * (present > count and not clients)))
+    return replace(samples, notes=(*samples.notes, *stale * (present > count)))
 
 
 def _is_leaf(path: Path) -> bool:

@@ -1,0 +1,122 @@
+"""The commands about many runs."""
+
+from pathlib import Path
+from typing import Any
+
+import fedloom
+from fedloom.cli import output
+from fedloom.cli.flags import parsed, run_flags
+from fedloom.settings.references import listed
+
+WHOLE = ("client_models", "group_by", "device", "workers", "engine")  # a comma in these makes no axis
+
+
+@run_flags
+def sweep(
+    study: Path | None = None,
+    /,
+    *,
+    out: Path = Path("runs/sweep"),
+    pick: bool = False,
+    shard: str | None = None,
+    dry_run: bool = False,
+    trust_code: bool = False,
+    **settings: Any,
+) -> None:
+    """Run every combination of settings, such as --algorithm fedavg,moon --seed 0,1,2 --set moon.mu=1,5.
+
+    Args:
+        study: A settings file in which lists are axes. Flags are laid on top of it.
+        out: The folder of the runs. Running again does only what is left.
+        pick: Pick each method's training settings by validation score, and repeat those over the seeds.
+        shard: i/n does the i-th of every n runs, for a job array.
+        dry_run: List the runs, and do none.
+        trust_code: Let the study name code to run.
+    """
+    from fedloom.results import reporting
+
+    axes = {
+        name: listed(value)
+        if isinstance(value, str) and name not in WHOLE and not Path(value[:250]).exists()
+        else value
+        for name, value in parsed(settings, lists=True).items()
+    }
+    if fedloom.sweep(study, out=out, pick=pick, shard=shard, dry_run=dry_run, trust_code=trust_code, **axes):
+        output.say(f"{reporting.report(out, format='markdown')}Report: {out / 'report.html'}")
+
+
+def report(
+    *runs: Path,
+    out: Path | None = None,
+    format: str | None = None,
+    rows: str = "",
+    columns: str = "",
+    metric: str = "test_accuracy",
+    against: str = "round",
+    target: float | None = None,
+) -> None:
+    """Compare runs and sweeps: an offline page, a table or a figure.
+
+    Args:
+        runs: Folders of runs or sweeps.
+        out: The file. By default report.html or the like; tables go to standard output.
+        format: html, latex, csv, markdown, pdf, svg or png; by default as --out ends.
+        rows: The settings that lead a table's rows, such as algorithm.
+        columns: The settings that make its columns, such as model,alpha.
+        metric: The score of a table or a figure.
+        against: A figure's horizontal axis: round, bytes or seconds.
+        target: The accuracy to which the page counts rounds.
+    """
+    made = fedloom.report(
+        *runs,
+        out=out,
+        format=format,
+        rows=rows,
+        columns=columns,
+        metric=metric,
+        against=against,
+        target=target,
+    )
+    output.say(f"Report: {made}" if isinstance(made, Path) else made.rstrip("\n"))
+
+
+@run_flags
+def compare(*, out: Path = Path("runs/verdict"), positive: str | None = None, **settings: Any) -> None:
+    """Tell, site by site, whether federating beats training alone. By default 20 rounds and 2 of fine-tuning.
+
+    Args:
+        out: The folder of the runs and the verdict.
+        positive: The class that sensitivity is about.
+    """
+    from fedloom.results.verdict import SIMULATION, sentences
+
+    rows = fedloom.compare(out=out, positive=positive, **parsed(settings))
+    measures = ("balanced_accuracy", "sensitivity", "specificity", "auc")
+    lines = [
+        [
+            row["site"],
+            row["way"],
+            row.get("verdict", ""),
+            "{gain:+.3f} ({gain_low:+.3f} to {gain_high:+.3f})".format(**row) if "gain" in row else "",
+            *("" if row[name] is None else f"{row[name]:.3f}" for name in measures),
+        ]
+        for row in rows
+    ]
+    output.table(("site", "training", "verdict", "gain (95% range)", *measures), lines)
+    output.say("\n".join(["", *sentences(rows), SIMULATION, f"Report: {out / 'report.html'}"]))
+
+
+def pfllib(*arguments: str) -> None:
+    """Stand in for PFLlib: `pfllib main FLAGS` for main.py, `pfllib generate NAME ...` for its generators."""
+    import importlib
+
+    from fedloom.settings.names import choose
+
+    if not arguments or arguments[0] in ("-h", "--help"):
+        return output.say(f"{pfllib.__doc__}\nEach takes --help.")
+    importlib.import_module(f"fedloom.pfllib.{choose('command', arguments[0], ('main', 'generate'))}").main(
+        list(arguments[1:])
+    )
+
+
+COMMANDS = (sweep, report, compare, pfllib)

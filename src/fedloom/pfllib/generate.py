@@ -1,0 +1,131 @@
+"""In place of generate_<Name>.py: a data folder that PFLlib itself can train on."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedloom.core.data import FederatedData
+from fedloom.data import catalogue_name, loading
+from fedloom.pfllib.flags import DATA, Parser
+from fedloom.settings.errors import Refused
+from fedloom.settings.names import plain
+from fedloom.settings.schema import check
+from fedloom.settings.splitting import SplitSettings
+
+CLASSES_PER_CLIENT = {
+    "cifar100": 10,
+    "tiny-imagenet": 20,
+    "country211": 20,
+    "flowers102": 10,
+    "gtsrb": 4,
+    "stanford-cars": 20,
+}
+FROM_ZERO = (
+    "covidx",
+    "kvasir",
+    "domainnet",
+    "camelyon17",
+    "iwildcam",
+    "omniglot",
+)  # PFLlib leaves these at 0..1
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser(prog="fedloom pfllib generate", description="Run in place of PFLlib's generate_NAME.py.")
+    parser.add_argument("name", help="a data set, such as MNIST or Cifar10")
+    parser.add_argument("skew", nargs="?", default="noniid", choices=["noniid", "iid", "-"])
+    parser.add_argument("balance", nargs="?", default="-", choices=["balance", "unbalance", "-"])
+    parser.add_argument("partition", nargs="?", default="-", choices=["pat", "dir", "exdir", "-"])
+    parser.add_argument("--clients", type=int, help="by default 20")
+    parser.add_argument("--alpha", type=float, default=0.1)
+    parser.add_argument("--classes-per-client", type=int, help="by default PFLlib's for the data set")
+    parser.add_argument("--data", help="read these files rather than the catalogue's")
+    parser.add_argument("--out", type=Path, help="by default NAME, in this folder")
+    options = parser.parse_args(arguments)
+    name, folder = (
+        catalogue_name(DATA.get(plain(options.name), options.name)),
+        options.out or Path(options.name),
+    )
+    if folder.is_dir() and (taken := [entry.name for entry in folder.iterdir() if entry.name != "rawdata"]):
+        raise Refused(f"{folder} already holds {taken[0]}, and is never overwritten. Move it, or give --out.")
+    data, config = _split(options, name, folder / "rawdata")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
+            _write(data, config, Path(scratch), name)
+            for entry in ("train", "test", "config.json"):
+                Path(scratch, entry).rename(folder / entry)
+    except OSError as error:
+        raise Refused(f"Cannot write {folder}: {error.strerror}. Choose another folder with --out.") from None
+    print(
+        f"The number of train samples: {data.train.sizes.tolist()}\nThe number of test samples: "
+        f"{data.test.sizes.tolist()}"
+    )
+    print("\n".join([*(note for note in data.notes if "pooled" not in note), "Finish generating dataset."]))
+
+
+def _split(options: Any, name: str | None, raw: Path) -> tuple[FederatedData, dict[str, Any]]:
+    source = options.data or name or options.name
+    try:  # files that PFLlib has downloaded before save a download
+        found = loading.read(
+            SplitSettings(
+                data=str(raw) if not options.data and name and "mnist" in name and raw.is_dir() else source
+            )
+        )
+    except Refused:
+        found = loading.read(SplitSettings(data=source))
+    config: dict[str, Any] = {"non_iid": None, "balance": None, "partition": None}
+    if isinstance(found, FederatedData) or found.owners is not None:
+        settings = {"largest": options.clients or (100 if name == "femnist" else None)}
+    else:
+        skewed, each = (
+            options.skew == "noniid",
+            options.classes_per_client or CLASSES_PER_CLIENT.get(name or "", 2),
+        )
+        if skewed and options.partition == "-":
+            raise Refused("noniid needs a partition as its third argument: pat, dir or exdir.")
+        config = {
+            "non_iid": skewed,
+            "balance": options.balance == "balance",
+            "partition": options.partition.strip("-") or None,
+        }
+        settings = {
+            "split": f"pfllib-{options.partition if skewed else 'pat'}",
+            "clients": options.clients or 20,
+        }
+        if settings["split"] != "pfllib-dir":
+            settings["classes_per_client"] = each if skewed else len(found.classes)
+        settings |= (
+            {"balanced": config["balance"]} if settings["split"] == "pfllib-pat" else {"alpha": options.alpha}
+        )
+    return loading.deal(found, check(SplitSettings, settings)), config | {
+        "alpha": options.alpha,
+        "batch_size": 10,
+    }
+
+
+def _write(data: FederatedData, config: dict[str, Any], folder: Path, name: str | None) -> None:
+    for part, shares in (("train", data.train), ("test", data.test)):
+        (folder / part).mkdir()
+        for client in range(data.clients):
+            x: Any = np.asarray(data.x[shares[client]])
+            if x.dtype == np.uint8:
+                x = x / np.float32(255) if name in FROM_ZERO else (x / np.float32(255) - 0.5) / 0.5
+            elif name and name.endswith("news"):
+                x = np.array([(row, len(row)) for row in x.tolist()], object)
+            content: Any = {"x": x, "y": data.y[shares[client]]}
+            np.savez(folder / part / f"{client}.npz", data=content)
+    counts = [
+        [[label, count] for label, count in enumerate(row) if count]
+        for row in (data.counts(data.train) + data.counts(data.test)).tolist()
+    ]
+    config = {
+        "num_clients": data.clients,
+        "num_classes": len(data.classes),
+        **config,
+        "Size of samples for labels in clients": counts,
+    }
+    (folder / "config.json").write_text(json.dumps(config))

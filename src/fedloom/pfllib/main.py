@@ -1,0 +1,122 @@
+"""In place of main.py: its console lines and its result files, from ordinary runs."""
+
+import functools
+import itertools
+import sys
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from fedloom.core.data import FederatedData
+from fedloom.core.scores import Scored
+from fedloom.experiment.federation import Log
+from fedloom.experiment.hosting import Hosts
+from fedloom.experiment.metrics import area
+from fedloom.experiment.request import Request
+from fedloom.experiment.running import carry_out
+from fedloom.pfllib.flags import parse
+from fedloom.pfllib.translation import translate
+from fedloom.results.result import Result
+from fedloom.settings.commands import command
+from fedloom.settings.errors import Refused
+
+
+def main(arguments: list[str]) -> None:
+    flags = parse(arguments)
+    settings, notes = translate(flags)
+    times, first = flags.get("times", 1), flags.get("prev", 0)
+    stem = "_".join(
+        flags.get(name, default)
+        for name, default in (("dataset", "MNIST"), ("algorithm", "FedAvg"), ("goal", "test"))
+    )
+    if not 0 <= first < times:
+        raise Refused(f"-pv {first} with -t {times} leaves no run. -t counts the earlier runs too.")
+    Request.of(settings).job()  # what cannot be right is refused before an earlier result is moved
+    print("\n".join(["=" * 50, *(f"{name} = {value}" for name, value in flags.items()), "=" * 50]))
+    with Hosts() as hosts:
+        for number in range(first, times):
+            folder, own = Path(f"../results/{stem}_{number}"), settings | {"seed": number}
+            for note in (*notes, f"This is: {command(own | {'out': folder})}", *_keep(folder)):
+                print(note, file=sys.stderr)
+            print(f"\n============= Running time: {number}th =============")
+            _conclude(
+                carry_out(Request.of(own), folder, hosts=hosts, progress=False, listen=_show), _h5(folder)
+            )
+    files = (_h5(Path(f"../results/{stem}_{number}")) for number in range(times))
+    best = [_best(file) for file in files if file.exists()]
+    print(f"std for best accuracy: {np.std(best)}\nmean for best accuracy: {np.mean(best)}\nAll done!")
+
+
+def _h5(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.h5")
+
+
+def _keep(folder: Path) -> list[str]:
+    """Move an earlier result of this name into earlier/, where no averaging script will pick it up."""
+    if not (found := [path for path in (folder, _h5(folder)) if path.exists()]):
+        return []
+    places = (folder.parent / "earlier" / f"{folder.name}.{count}" for count in itertools.count(1))
+    place = next(place for place in places if not place.exists())
+    place.mkdir(parents=True)
+    for path in found:
+        path.rename(place / path.name)
+    return [f"The earlier result was moved to {place}."]
+
+
+def _show(log: Log, data: FederatedData) -> None:
+    rows = {row["scored"]: row for row in log.metrics}
+    name = "personal" if "personal" in rows else "global"
+    print(f"\n-------------Round number: {log.round}-------------")
+    _evaluation(
+        "personalized models" if name == "personal" else "global model", rows[name], log.scores[name], data
+    )
+    if log.round:
+        print("-" * 25, "time cost", "-" * 25, rows[name]["round_seconds"], flush=True)
+    if "new-adapted" in rows:
+        _evaluation("new clients", rows["new-adapted"], log.scores["new-adapted"], data)
+
+
+def _evaluation(whose: str, row: dict[str, Any], scores: dict[int, Scored], data: FederatedData) -> None:
+    areas, sizes = [], []
+    for client, scored in scores.items():  # PFLlib's AUC: each client's over all its classes at once
+        if len(odds := scored.test_probabilities):
+            true = data.y[data.test[client], None] == np.arange(odds.shape[1])
+            areas.append(area(odds[true], odds[~true]))
+            sizes.append(len(odds))
+    print(f"\nEvaluate {whose}\nAveraged Train Loss: {row['train_loss']:.4f}")
+    if areas:
+        print(
+            f"Averaged Test Accuracy: {row['test_accuracy']:.4f}\nAveraged Test AUC: "
+            f"{np.average(areas, weights=sizes):.4f}"
+        )
+        print(f"Std Test Accuracy: {row['test_accuracy_deviation']:.4f}\nStd Test AUC: {np.std(areas):.4f}")
+
+
+def _conclude(result: Result, file: Path) -> None:
+    """A point every `eval_every` rounds. A model that is scored only at the end adds one more, as FedBABU's
+    does."""
+    curve = functools.partial(result.curve, scored=result.headline)
+    late = curve("train_loss")[0][0] > 0
+    with h5py.File(file, "w") as out:
+        for key, column in (
+            ("rs_test_acc", "test_accuracy"),
+            ("rs_train_loss", "train_loss"),
+            ("rs_train_acc", "train_accuracy"),
+        ):
+            points = result.curve(column, "global" if late else None)
+            values = [value for round, value in points if round % result.config["eval_every"] == 0]
+            out[key] = np.array(values + [value for _, value in curve(column)] * late, np.float64)
+        out["rs_test_auc"] = np.empty(0)
+    seconds = dict(result.curve("round_seconds", "global" if late else None)[1:])
+    print(
+        f"\nBest accuracy.\n{_best(file)}\n\nAverage time cost per "
+        f"round.\n{sum(seconds.values()) / max(seconds, default=1)}"
+    )
+    print(f"File path: {file}")
+
+
+def _best(file: Path) -> float:
+    with h5py.File(file) as saved:
+        return float(np.max(saved["rs_test_acc"], initial=0))

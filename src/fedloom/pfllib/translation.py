@@ -1,0 +1,71 @@
+"""From PFLlib's flags to the settings of a run."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fedloom.experiment import parts
+from fedloom.pfllib.flags import ALGORITHMS, FLAGS, MODELS
+from fedloom.settings.errors import Refused
+from fedloom.settings.names import plain
+
+PARTNERS = ("in-turn", "least-similar", "most-similar")
+TEXT = ("fasttext", "textcnn", "lstm", "bilstm", "transformer")
+_FROM_DATA, _UNTIMED = "it is taken from the data", "slow clients are not simulated"
+IDLE = dict.fromkeys(("num_classes", "vocab_size", "max_len"), _FROM_DATA)
+IDLE |= dict.fromkeys(("train_slow_rate", "send_slow_rate", "time_threthold"), _UNTIMED)
+IDLE |= dict.fromkeys(("dlg_eval", "dlg_gap", "batch_num_per_client"), "there is no gradient-inversion test")
+
+
+def translate(flags: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The settings, and a note on each flag that has no effect."""
+    left = {name: value for name, value in flags.items() if name not in ("goal", "times", "prev")}
+    algorithm, model = left.pop("algorithm", "FedAvg"), left.pop("model", "CNN")
+    algorithm = parts.find_algorithm(ALGORITHMS.get(plain(algorithm), algorithm)).name
+    model = parts.model_name(MODELS.get(plain(model), model))
+    folder = Path("../dataset", left.pop("dataset", "MNIST"))
+    if not folder.is_dir():
+        raise Refused(
+            f"There is no {folder}. Run this in PFLlib's system/, after `fedloom pfllib generate` in "
+            "dataset/."
+        )
+    clients, new = left.pop("num_clients", 20), left.pop("num_new_clients", 0)
+    settings: dict[str, Any] = {
+        "data": str(folder),
+        "first": clients + new,
+        "algorithm": algorithm,
+        "model": model,
+        "rounds": 2000,
+    }
+    if new:
+        settings |= {"new_from": clients, "new_epochs": left.pop("fine_tuning_epoch_new", 0)}
+    if left.pop("learning_rate_decay", False):
+        settings |= {"lr_schedule": "exponential", "lr_decay": left.pop("learning_rate_decay_gamma", 0.99)}
+    if left.pop("auto_break", False):
+        settings["patience"] = left.pop("top_cnt", 100)
+    if shots := left.pop("few_shot", 0):
+        settings["per_class"] = shots
+    if model in TEXT and "feature_dim" in left:
+        settings["width"] = left.pop("feature_dim")
+    if model == "harcnn":
+        settings["head"] = "head"
+    if algorithm == "fedbabu" and "fine_tuning_epochs" in left:
+        settings["finetune_epochs"] = left.pop("fine_tuning_epochs")
+    on_gpu = left.pop("device", "cuda") != "cpu" and torch.cuda.is_available()  # PFLlib falls back too
+    settings["device"] = f"cuda:{left.pop('device_id', 0)}" if on_gpu else "cpu"
+    notes = []
+    for flag in FLAGS:
+        short, long = flag.names.split()[:2]
+        own = dict(pair.split(":") for pair in flag.own.split()).get(algorithm)
+        if (value := left.get(long[2:])) is None:
+            continue
+        if flag.setting:
+            settings[flag.setting] = value
+        elif own:
+            settings.setdefault("set", {})[own] = (
+                dict(enumerate(PARTNERS)).get(value, value) if own == "partner" else value
+            )
+        else:
+            notes.append(f"{short} has no effect: {IDLE.get(long[2:], 'nothing in this run uses it')}.")
+    return settings, notes

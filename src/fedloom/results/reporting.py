@@ -1,0 +1,77 @@
+"""What `fedloom report` does, and the same results as data frames and figures for a notebook."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fedloom.results import comparison, exports, pages, tables
+from fedloom.results.collection import Source, find_runs, flat_settings, gather
+from fedloom.results.plots import Figure
+from fedloom.results.result import SUMMARY
+from fedloom.settings.errors import Refused
+from fedloom.settings.names import choose
+from fedloom.settings.references import listed
+
+SUFFIXES = {"html": ".html", **exports.FORMATS, "pdf": ".pdf", "svg": ".svg", "png": ".png"}
+
+
+def _sources(runs: Sequence[Any]) -> list[Source]:
+    return [each for given in runs for each in (given if isinstance(given, list | tuple) else [given])]
+
+
+def report(
+    *runs: Source | Sequence[Source],
+    out: str | os.PathLike[str] | None = None,
+    format: str | None = None,
+    rows: str | Sequence[str] = (),
+    columns: str | Sequence[str] = (),
+    metric: str = "test_accuracy",
+    against: str = "round",
+    target: float | None = None,
+) -> Path | str:
+    """Write a page, a table or a figure about runs and sweeps. A table with no `out` is returned as text."""
+    file = None if out is None else Path(out).expanduser()
+    by_suffix = (
+        {suffix: name for name, suffix in SUFFIXES.items()}.get(file.suffix.lower()) if file else "html"
+    )
+    if not (format := format and choose("format", format, SUFFIXES) or by_suffix):  # noqa: RUF021
+        raise Refused(
+            f"Cannot tell the format of {file}. End its name in one of: {', '.join(SUFFIXES.values())}."
+        )
+    if file and (file.parent / SUMMARY).exists() and file.name in (*tables.COLUMNS, "split.csv"):
+        raise Refused(f"{file} is part of a run, and is never overwritten. Choose another name.")
+    if format in exports.FORMATS:
+        axes = (listed(each) if isinstance(each, str) else each for each in (rows, columns))
+        text = exports.table(gather(find_runs(_sources(runs))), format, next(axes), next(axes), metric)
+        return pages.save(file, text.encode()) if file else text
+    file = file or Path(f"report{SUFFIXES[format]}")
+    if format != "html":
+        return pages.save(file, plot(*runs, metric=metric, against=against).render(format))
+    if target is not None and not 0 <= target <= 1:
+        raise Refused("target is an accuracy from 0 to 1, such as 0.8.")
+    return comparison.write_comparison(_sources(runs), file, target)
+
+
+def plot(*runs: Source | Sequence[Source], metric: str = "test_accuracy", against: str = "round") -> Figure:
+    """Curves with bands over seeds, against `round`, `bytes` or `seconds`. A notebook shows them inline."""
+    arms = comparison.ranked(_sources(runs))
+    spec = comparison.curves(
+        arms, choose("score", metric, tables.SCORES), choose("axis", against, comparison.AXES)
+    )
+    cut = {"title": f"The {comparison.DRAWN} best of {len(arms)}."} if len(arms) > comparison.DRAWN else {}
+    return Figure(spec | cut)
+
+
+def frame(*runs: Source | Sequence[Source], table: str = "metrics") -> Any:
+    """`metrics`, `clients` or `scalars` of all the runs as one DataFrame, with their settings as columns."""
+    try:
+        import pandas as pd
+    except ImportError:
+        raise Refused("A DataFrame needs pandas. Install it with: pip install pandas") from None
+    table = choose("table", table, ("metrics", "clients", "scalars"))
+    frames = [
+        pd.DataFrame(getattr(run, table)).assign(run=str(run.path), variant=variant, **flat_settings(run))
+        for run, variant in find_runs(_sources(runs))
+    ]
+    return pd.concat(frames, ignore_index=True).infer_objects()

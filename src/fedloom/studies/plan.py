@@ -1,0 +1,118 @@
+"""From a study, in which a list of values is an axis, to the settings of each run."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fedloom.experiment import parts
+from fedloom.settings.errors import Refused
+from fedloom.settings.files import named, overlay, read_toml
+from fedloom.settings.names import choose, plain
+
+MAX_RUNS = 100_000
+TABLES = ("methods", "variants")
+
+
+class Point(NamedTuple):
+    variant: str
+    settings: dict[str, Any]  # a method's own are flat here, as `set.mu`
+
+    def keywords(self) -> dict[str, Any]:
+        own = {name[4:]: value for name, value in self.settings.items() if name.startswith("set.")}
+        return {name: value for name, value in self.settings.items() if not name.startswith("set.")} | {
+            "set": own
+        }
+
+
+def _axis(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | range) else [value]
+
+
+def _flat(table: Any, file: Path | None = None, trust_code: bool = False) -> dict[str, list[Any]]:
+    """Each setting's values. Those from a file are checked and anchored as in a settings file."""
+    if not isinstance(table, Mapping) or not isinstance(own := named(table).get("set", {}), Mapping):
+        raise Refused(
+            f"Expected a table of settings, but found {table!r}. Write [methods.moon] and set.mu = [1, 5]."
+        )
+    axes = {name: _axis(value) for name, value in named(table).items() if name != "set"}
+    if file:
+        axes = {
+            name: [overlay({name: each}, {}, file, trust_code)[name] for each in values]
+            for name, values in axes.items()
+        }
+    for name, value in own.items():  # `moon.mu` in a file is a table of its own
+        pairs = (
+            [(f"{name}.{key}", each) for key, each in value.items()]
+            if isinstance(value, Mapping)
+            else [(name, value)]
+        )
+        axes |= {f"set.{key}": _axis(each) for key, each in pairs}
+    if empty := [name for name, values in axes.items() if not values]:
+        raise Refused(f"{empty[0]} is an empty list. Give it a value, or leave it out.")
+    return axes
+
+
+def plan(file: Path | None, given: Mapping[str, Any], trust_code: bool) -> list[Point]:
+    """Later layers win: the file's top, a variant, a method's table, and what is given beside the file."""
+    stored, given = read_toml(file) if file else {}, dict(given)
+    tables: dict[str, dict[str, Any]] = {}
+    for kind in TABLES:
+        sources = (stored.pop(kind, {}), file), (given.pop(kind, {}), None)
+        if not all(isinstance(table, Mapping) for table, _ in sources):
+            raise Refused(f"{kind} holds a table for each name. Write [{kind}.NAME] above its settings.")
+        tables[kind] = {
+            name: _flat(each, source, trust_code) for table, source in sources for name, each in table.items()
+        }
+    top, flags = _flat(stored, file, trust_code), _flat(given)
+    points: list[Point] = []
+    used: set[str] = set()
+    for variant, changes in (tables["variants"] or {"": {}}).items():
+        for algorithm in (top | changes | flags).get("algorithm", list(tables["methods"]) or ["fedavg"]):
+            found = parts.find_algorithm(algorithm)
+            own = next(
+                (each for name, each in tables["methods"].items() if plain(name) == plain(found.name)), {}
+            )
+            axes = (
+                _for_method(top | changes, found, used)
+                | own
+                | _for_method(flags, found, used)
+                | {"algorithm": [algorithm]}
+            )
+            points += itertools.islice(
+                (Point(variant, each) for each in _grid(axes)), MAX_RUNS + 1 - len(points)
+            )
+            used.add(plain(found.name))
+    for name in {
+        name
+        for layer in (top, flags, *tables["variants"].values())
+        for name in layer
+        if name.startswith("set.")
+    } - used:
+        raise Refused(
+            f"No algorithm of this sweep has the setting {name[4:]!r}. See: fedloom list algorithms"
+        )
+    for name in tables["methods"] if "algorithm" not in flags else ():
+        choose("method of this sweep", name, (each for each in used if not each.startswith("set.")))
+    if len(points) > MAX_RUNS:
+        raise Refused(f"The sweep has over {MAX_RUNS:,} runs. Shorten its lists.")
+    return points
+
+
+def _for_method(axes: Mapping[str, list[Any]], algorithm: Any, used: set[str]) -> dict[str, list[Any]]:
+    """Without the settings of other methods."""
+    known = {plain(name): name for name in algorithm.schema.model_fields}
+    kept = {name: values for name, values in axes.items() if not name.startswith("set.")}
+    for name in sorted(axes.keys() - kept.keys(), key=lambda name: (name.count("."), name)):
+        method, _, setting = name[4:].rpartition(".")
+        if plain(setting) in known and plain(method) in ("", plain(algorithm.name)):
+            kept[f"set.{known[plain(setting)]}"] = axes[name]
+            used.add(name)
+    return kept
+
+
+def _grid(axes: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
+    names = sorted(axes, key=lambda name: name == "seed")
+    return (
+        dict(zip(names, values, strict=True)) for values in itertools.product(*map(axes.__getitem__, names))
+    )

@@ -1,0 +1,101 @@
+"""Does each site gain by federating? Four ways to train, scored on the same samples."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedloom.experiment.hosting import Hosts
+from fedloom.experiment.request import Request
+from fedloom.experiment.running import carry_out
+from fedloom.results.result import Result
+from fedloom.results.tables import Row
+from fedloom.results.verdict import ALONE, write_verdict
+from fedloom.settings.errors import Refused
+from fedloom.settings.files import named
+from fedloom.settings.names import choose, plain
+from fedloom.studies.paired import difference, measures
+
+HEALTHY = ("normal", "healthy", "negative", "benign", "control", "no")
+
+
+def compare(
+    *,
+    out: str | os.PathLike[str] = "runs/verdict",
+    positive: str | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> list[Row]:
+    """Train each site alone, federated, federated and fine-tuned, and pooled. Returns a row per site and way.
+
+    Args:
+        out: The folder of the three runs, verdict.csv and report.html. Runs found there are continued.
+        positive: The class that sensitivity is about. Of two, by default the second, unless it is "normal" or
+            the like; of more, by default the mean over all.
+        settings: Those of `fedloom.run`. `algorithm` is the federated method, and needs a global model.
+    """
+    out, settings = Path(out).expanduser(), {"rounds": 20, "finetune_epochs": 2} | named(settings)
+    baseline = settings | {"finetune_epochs": 0, "set": {}, "join": 1, "drop_rate": 0}
+    job = Request.of(settings).job()
+    if job.run.new_clients or job.run.new_from or job.run.eval_clients or not job.run.finetune_epochs:
+        raise Refused(
+            "A verdict scores every site, also after fine-tuning. Leave out new_clients and eval_clients, "
+            "and keep finetune_epochs above 0."
+        )
+    if not len(job.data.test.rows):
+        raise Refused("No site has test data. Give each at least two samples.")
+    classes, baseline["lr"] = (
+        job.data.classes,
+        baseline.get("lr", Request.of(baseline | {"algorithm": "local"}).run.lr),
+    )
+    sick = int(plain(classes[1]) not in HEALTHY) if len(classes) == 2 else None
+    target = sick if positive is None else classes.index(choose("class", str(positive), classes))
+    plans = {
+        "alone": baseline | {"algorithm": "local"},
+        "federated": settings,
+        "pooled": baseline | {"algorithm": "centralized"},
+    }
+    with Hosts() as hosts:
+        hosts.expect(3 * job.seconds(job.run.rounds))
+        runs = {
+            name: carry_out(Request.of(each), out / name, resume=True, hosts=hosts, progress=progress)
+            for name, each in plans.items()
+        }
+    tuned = "finetuned" if "finetuned" in runs["federated"].scores else "personal"
+    ways = {
+        ALONE: (runs["alone"], "personal"),
+        "federated": (runs["federated"], "global"),
+        "federated, then fine-tuned": (runs["federated"], tuned),
+        "pooled": (runs["pooled"], "global"),
+    }
+    rows = _rows(ways, target)
+    write_verdict(out, rows, runs["federated"], None if target is None else classes[target])
+    return rows
+
+
+def _rows(ways: dict[str, tuple[Result, str]], positive: int | None) -> list[Row]:
+    found = {way: run.predictions(scored) for way, (run, scored) in ways.items()}
+    alone, names, rows = found[ALONE], ways[ALONE][0].summary.get("client_names"), []
+    for client in np.unique(alone["client"]).tolist():
+        own = alone["client"] == client
+        labels, groups = alone["label"][own], alone["group"][own]
+        for way, each in found.items():
+            odds = each["probabilities"][own] if "probabilities" in each else None
+            row = {
+                "site": names[client] if names else str(client),
+                "way": way,
+                "test_samples": len(labels),
+                "test_groups": len(np.unique(groups)),
+            }
+            row |= measures(labels, each["predicted"][own], odds, positive)
+            if way != ALONE:
+                gain = difference(labels, each["predicted"][own], alone["predicted"][own], groups)
+                row |= {
+                    "verdict": gain.verdict,
+                    "gain": gain.estimate,
+                    "gain_low": gain.low,
+                    "gain_high": gain.high,
+                }
+            rows.append(row)
+    return rows
