@@ -15,11 +15,11 @@ from fedloom.experiment.request import Request
 from fedloom.pfllib.flags import FLAGS, parse
 from fedloom.pfllib.translation import translate
 
-ALGORITHMS = """FedAvg Local FedMTL PerAvg pFedMe FedProx FedFomo FedAMP APFL FedPer Ditto FedRep FedPHP FedBN FedROD
-FedProto FedDyn MOON FedBABU APPLE FedGen SCAFFOLD FD FedALA FedPAC LG-FedAvg FedGC FML FedKD FedPCL FedCP GPFL
-FedNTD FedGH FedDBE FedCAC PFL-DA FedLC FedAS FedCross""".split()  # noqa: SIM905
-MODELS = """MLR CNN DNN ResNet10 ResNet18 ResNet34 AlexNet GoogleNet MobileNet LSTM BiLSTM fastText TextCNN Transformer
-AmazonMLP HARCNN resnet mobilenet_v2""".split()  # noqa: SIM905
+ALGORITHMS = """FedAvg Local FedMTL PerAvg pFedMe FedProx FedFomo FedAMP APFL FedPer Ditto FedRep FedPHP FedBN
+FedROD FedProto FedDyn MOON FedBABU APPLE FedGen SCAFFOLD FD FedALA FedPAC LG-FedAvg FedGC FML FedKD FedPCL
+FedCP GPFL FedNTD FedGH FedDBE FedCAC PFL-DA FedLC FedAS FedCross"""
+MODELS = """MLR CNN DNN ResNet10 ResNet18 ResNet34 AlexNet GoogleNet MobileNet LSTM BiLSTM fastText TextCNN
+Transformer AmazonMLP HARCNN resnet mobilenet_v2"""
 TOY = ("pfllib", "main", "-data", "Toy", "-m", "MLR", "-nc", 3, "-lbs", 7, "-dev", "cpu")
 
 
@@ -61,12 +61,16 @@ def test_console_lines_result_files_and_the_equivalent_command(tmp_path, capsys)
             )
     assert [float(each) for each in re.findall(r"Best accuracy\.\n(.*)", printed)] == list(map(max, curves))
     assert f"mean for best accuracy: {np.mean(list(map(max, curves)))}\n" in printed
-    block = r"-{13}Round number: 2-{13}\n\nEvaluate personalized models\nAveraged Train Loss: \d\.\d{4}\nAveraged Test Accuracy: "
-    assert re.search(
-        block
-        + rf"{curves[0][1]:.4f}\nAveraged Test AUC: .*\nStd Test Accuracy: .*\nStd Test AUC: .*\n-{{25}} time cost -{{25}} ",
-        printed,
-    )
+    lines = [
+        "-------------Round number: 2-------------",
+        "",
+        "Evaluate personalized models",
+        r"Averaged Train Loss: \d\.\d{4}",
+        f"Averaged Test Accuracy: {curves[0][1]:.4f}",
+        *(rf"{name}: 0\.\d{{4}}" for name in ("Averaged Test AUC", "Std Test Accuracy", "Std Test AUC")),
+        "-{25} time cost -{25} ",
+    ]
+    assert re.search("\n".join(lines), printed)
     again = shlex.split(re.findall("This is: fedloom (.*)", errors)[1].replace("results/", "again/"))
     assert cli(capsys, *again)[0] == 0
     assert outcome(tmp_path / "again/Toy_Ditto_x_1") == outcome(run.path)
@@ -115,8 +119,8 @@ def test_new_clients_few_shots_fine_tuning_and_stopping_early(tmp_path, capsys):
 
 @pytest.mark.filterwarnings("ignore:The model has no BatchNorm")
 def test_every_name_is_known_and_every_flag_of_a_method_reaches_it():
-    assert len({settings(f"-algo {name}")[0]["algorithm"] for name in ALGORITHMS}) == 40
-    assert len({settings(f"-m {name}")[0]["model"] for name in MODELS}) == 16
+    assert len({settings(f"-algo {name}")[0]["algorithm"] for name in ALGORITHMS.split()}) == 40
+    assert len({settings(f"-m {name}")[0]["model"] for name in MODELS.split()}) == 16
     for flag in FLAGS:
         for algorithm, name in (pair.split(":") for pair in flag.own.split()):
             value = 1 if flag.kind is not float or algorithm == "fedcac" else 0.75

@@ -54,7 +54,8 @@ def test_flags_make_axes_and_methods_share_their_splits(tmp_path, data, capsys):
 
 def test_a_study_file_with_variants_and_settings_per_method(tmp_path, data):
     (tmp_path / "study.toml").write_text(
-        'data = "blobs.npz"\nalgorithm = ["fedavg", "fedprox"]\n[methods.fedprox]\nlr = 0.1\nset.mu = [0.5, 2]\n'
+        'data = "blobs.npz"\nalgorithm = ["fedavg", "fedprox"]\n'
+        "[methods.fedprox]\nlr = 0.1\nset.mu = [0.5, 2]\n"
         '[variants.even]\nsplit = "iid"\n[variants.skewed]\nalpha = 0.2\n'
     )
     runs = fedloom.sweep(tmp_path / "study.toml", out=tmp_path / "out", **QUICK)

@@ -97,10 +97,9 @@ class FedPclServer(fl.Server):
         return fl.Message(merged=state.merged, tables=tables)
 
     def aggregate(self, state: fl.State, inbox: fl.Inbox, ctx: fl.Context) -> fl.State:
-        sums = sum(table.rows * inbox.counts[client][:, None] for client, table in inbox.table.items())
-        return fl.State(
-            merged=merge(state.merged, sums, sum(inbox.counts.values())), tables=state.tables | inbox.table
-        )
+        counts = torch.stack([*inbox.counts.values()])
+        sums = (torch.stack([table.rows for table in inbox.table.values()]) * counts[:, :, None]).sum(0)
+        return fl.State(merged=merge(state.merged, sums, counts.sum(0)), tables=state.tables | inbox.table)
 
 
 fl.register("fedpcl", FedPcl, FedPclServer, family="prototypes", paper="Tan et al., NeurIPS 2022")

@@ -5,6 +5,7 @@ that it collaborates only when it beats this.
 """
 
 from collections.abc import Collection
+from typing import Literal
 
 from fedloom.core import api as fl
 
@@ -12,7 +13,7 @@ from fedloom.core import api as fl
 class Local(fl.Client):
     """Also the base of every method whose clients keep a whole model and are scored with it as trained."""
 
-    mixed = "yes"
+    mixed: Literal["no", "width", "yes"] = "yes"
     has_global = False
 
     def shared(self) -> Collection[str]:

@@ -35,7 +35,7 @@ def sweep(
     """
     from fedloom.results import reporting
 
-    axes = {
+    axes: dict[str, Any] = {
         name: listed(value)
         if isinstance(value, str) and name not in WHOLE and not Path(value[:250]).exists()
         else value

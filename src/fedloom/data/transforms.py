@@ -42,7 +42,7 @@ def resized(data: Data, settings: ReadSettings) -> Data:
         return data
     if x.ndim != 4:
         raise Refused(f"image_size needs images, but samples have shape {x.shape[1:]}. Leave it out.")
-    return replace(data, x=_changed(x, ["resize", size], lambda row: pixels.resize(x[row], *sides(size))))  # type: ignore[type-var,return-value]
+    return replace(data, x=_changed(x, ["resize", size], lambda row: pixels.resize(x[row], *sides(size))))
 
 
 def shifted(data: FederatedData, settings: SplitSettings) -> FederatedData:
@@ -62,12 +62,10 @@ def shifted(data: FederatedData, settings: SplitSettings) -> FederatedData:
 
     def change(row: int) -> np.ndarray:
         angle = 360 * (owners[row] % turns) / turns
+        planes = (Image.fromarray(plane) for plane in x[row])
         image = np.stack(
-            [
-                Image.fromarray(plane).rotate(angle, Image.Resampling.BILINEAR, fillcolor=black)
-                for plane in x[row]
-            ]
-        )  # type: ignore[misc]
+            [np.asarray(each.rotate(angle, Image.Resampling.BILINEAR, fillcolor=black)) for each in planes]
+        )
         if not noise:
             return image
         image = image * data.scale + data.shift if image.dtype == np.uint8 else image

@@ -44,7 +44,7 @@ def identity(step: Any) -> Hashable:
             (*cells, *(step.__defaults__ or ()), *(step.__kwdefaults__ or {}).values())
         )
     if dataclasses.is_dataclass(step):
-        return type(step), identity(tuple(vars(step).values()))
+        return type(step).__name__, identity(tuple(vars(step).values()))
     raise Unrecordable(f"a hook captures a {type(step).__name__}, which should come through work or batch")
 
 

@@ -62,7 +62,7 @@ def area(positives: np.ndarray, negatives: np.ndarray) -> float:
 
 def predictions(scores: Mapping[str, Mapping[int, Scored]], data: FederatedData) -> dict[str, np.ndarray]:
     """What `Result.predictions` gives, under `<model>/<column>`."""
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, own in scores.items():
         clients = sorted(own)
         rows, odds = (

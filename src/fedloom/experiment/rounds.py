@@ -24,6 +24,9 @@ COSTS = ("train_seconds", "eval_seconds", "round_seconds", "bytes_up", "bytes_do
 
 
 class Rounds:
+    best: float  # accuracy so far
+    stale: int  # scores since then
+
     def __init__(
         self,
         federation: Federation,
@@ -61,7 +64,7 @@ class Rounds:
             raise
         if self._out_of_patience():
             part = "validation" if self.federation.data.val else "test"
-            note = f"Stopped after round {self.round}, chosen on {part} data: {self.stale} scores brought no gain."
+            note = f"Stopped after round {self.round}, chosen on {part} data, by patience."
             self.folder.facts["notes"] = list(dict.fromkeys([*self.folder.facts["notes"], note]))
             self.progress.say(note)
         self._finish("done")
@@ -71,7 +74,7 @@ class Rounds:
         self.round = -1 if self.folder.round is None else self.folder.round
         self.state = saved.server if saved else State()
         self.costs: Counter[str] = Counter(saved.costs if saved else {})  # since the last row of metrics
-        self.best, self.stale = saved.patience if saved else (-1.0, 0)  # the best accuracy, and scores since
+        self.best, self.stale = saved.patience if saved else (-1.0, 0)
         self.federation.paths = Counter(saved.paths if saved else {})
         self._ended = self._committed = time.perf_counter()
         self._commit_cost = 0.0
@@ -131,7 +134,7 @@ class Rounds:
     def _watch(self, log: Log) -> None:
         rows = {row["scored"]: row for row in log.metrics}
         row = rows["personal" if "personal" in rows and not self.run.finetune_epochs else next(iter(rows))]
-        accuracy = row.get("val_accuracy", row.get("test_accuracy", 0.0))
+        accuracy: float = row["val_accuracy"] if "val_accuracy" in row else row.get("test_accuracy", 0.0)
         self.best, self.stale = (accuracy, 0) if accuracy > self.best else (self.best, self.stale + 1)
 
     def _out_of_patience(self) -> bool:

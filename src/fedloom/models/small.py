@@ -92,7 +92,7 @@ def harcnn(shape: Shape, classes: int) -> nn.Module:
             f"The harcnn needs channels × sensors × 28 or more readings, but samples have shape {shape}."
         )
     convolutions = nn.Conv2d(shape[0], 32, (1, 9)), nn.Conv2d(32, 64, (1, 9))
-    front = [
+    front: list[nn.Module] = [
         *(layer for each in convolutions for layer in (each, nn.ReLU(), nn.MaxPool2d((1, 2), 2))),
         nn.Flatten(),
     ]

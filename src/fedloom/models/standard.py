@@ -15,14 +15,10 @@ BLOCKS = {10: [1, 1, 1, 1], 18: [2, 2, 2, 2], 34: [3, 4, 6, 3]}
 
 
 def _with_channels(model: nn.Module, channels: int) -> nn.Module:
-    path, old = next((path, layer) for path, layer in model.named_modules() if isinstance(layer, nn.Conv2d))
+    old = next(layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
     if channels != old.in_channels:
-        new = nn.Conv2d(
-            channels, old.out_channels, old.kernel_size, old.stride, old.padding, bias=old.bias is not None
-        )  # type: ignore[arg-type]
-        with torch.no_grad():  # keep the family's own initialisation
-            new.weight.copy_(old.weight[:, torch.arange(channels) % old.in_channels])
-        model.set_submodule(path, new)
+        old.in_channels, kept = channels, torch.arange(channels) % old.in_channels
+        old.weight = nn.Parameter(old.weight.detach()[:, kept])  # with the family's own initialisation
     return model
 
 

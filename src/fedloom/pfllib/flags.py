@@ -86,7 +86,8 @@ FLAGS = [
     Flag(
         "-slr --server_learning_rate",
         float,
-        own="scaffold:server_lr fedgh:server_lr fedavgm:server_lr fedadagrad:server_lr fedadam:server_lr fedyogi:server_lr",
+        own="scaffold:server_lr fedgh:server_lr fedavgm:server_lr "
+        "fedadagrad:server_lr fedadam:server_lr fedyogi:server_lr",
     ),
     Flag("-et --eta", float, own="fedala:blend_lr"),
     Flag("-s --rand_percent", int, own="fedala:sample"),

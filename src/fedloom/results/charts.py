@@ -97,6 +97,8 @@ def curves(
     legend |= {"symbolType": "stroke", "symbolSize": 900, "symbolStrokeWidth": 2}
     line = {"field": "line", "type": "nominal", "title": None}
     colour = line | {"scale": {"range": COLOURS, "domain": list(range(len(names)))}}
+    # With the very same domain, Vega-Lite would merge this hidden legend with the lines' and hide both.
+    shading = line | {"scale": {"range": COLOURS, "domain": list(range(len(names) + 1))}, "legend": None}
     tooltip = [
         _text("name", "Line"),
         _number("x", against, format=",.4~g"),
@@ -125,7 +127,7 @@ def curves(
                 "encoding": {
                     "y": _number("low", title),
                     "y2": {"field": "high"},
-                    "fill": colour | {"legend": None},
+                    "fill": shading,
                     "opacity": opacity(0.16),
                 },
             },
@@ -149,7 +151,7 @@ def curves(
             {
                 "mark": {"type": "circle", "size": 30 if few else 60},
                 "encoding": {
-                    "fill": colour | {"legend": None},
+                    "fill": shading,
                     "tooltip": tooltip,
                     "opacity": opacity(1) if few else dots,
                 },
@@ -311,7 +313,7 @@ def time_spent(seconds: Mapping[str, Mapping[str, float]]) -> Spec:
             "title": None,
             "axis": {"labelExpr": "names[datum.value]", "labelLimit": 300},
         },
-        "x": _number("x", "Seconds per run"),
+        "x": _number("x", "Seconds per run", axis={"tickCount": 8}),
         "color": {
             "field": "phase",
             "type": "nominal",

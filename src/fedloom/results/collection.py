@@ -57,7 +57,7 @@ def flat_settings(run: Result) -> dict[str, Any]:
     return {name: value for name, value in run.config.items() if name != "set"} | own
 
 
-@dataclass
+@dataclass(eq=False)
 class Arm:
     """One scored model of some runs. `runs` are those that finished; the others only count as
     `unfinished`."""
@@ -137,7 +137,7 @@ def gather(found: Sequence[tuple[Result, str]]) -> list[Arm]:
 def _telling(settings: list[dict[str, Any]]) -> list[str]:
     """The fewest names, in order of importance, whose values tell all the settings apart."""
     everything = dict.fromkeys(name for each in settings for name in each)
-    order = [name for name in ("variant", "algorithm", "model", "data") if name in everything]
+    order: list[str] = [name for name in ("variant", "algorithm", "model", "data") if name in everything]
     order += sorted(
         everything.keys() - set(order),
         key=lambda name: (name in ("source", "code"), list(everything).index(name)),

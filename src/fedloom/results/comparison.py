@@ -108,13 +108,13 @@ def _row(arm: Arm, scored: Sequence[Arm], tests: list[Any], target: float) -> di
             )
         )
         newcomers = arm.scored.startswith("new")  # they have test samples of their own
-        best = next(
+        above = [
             each
-            for each in scored
+            for each in scored[: scored.index(arm)]
             if each.test_data == arm.test_data and each.scored.startswith("new") == newcomers
-        )
-        if best is not arm and within_noise(arm, best):
-            remarks.append(f"within noise of {best.label}")
-        elif best is not arm and min(len(arm.runs), len(best.runs)) < 2:
+        ]
+        if peer := next((each for each in above if within_noise(arm, each)), None):
+            remarks.append(f"within noise of {peer.label}")
+        elif above and min(len(arm.runs), len(above[-1].runs)) < 2:
             remarks.append("one seed: the gap may be chance")
     return row | {"remarks": "; ".join(remarks)}

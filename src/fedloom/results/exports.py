@@ -58,23 +58,19 @@ def table(
             *names,
             *(f"{heading} {part}" for heading in headings for part in ("mean", "deviation", "seeds")),
         ]
-        body = [
+        body: list[Any] = [
             [*key, *(x for heading in headings for x in _numbers(row.get(heading), metric))]
             for key, row in cells.items()
         ]
-        return tables.encode_lines(
-            [
-                [tables.to_cell(cell or None) if isinstance(cell, str) else cell for cell in line]
-                for line in (header, *body)
-            ]
-        ).decode()
+        return tables.encode_lines(map(tables.to_cell, line) for line in (header, *body)).decode()
     escape, sign = (_latex, r" $\pm$ ") if format == "latex" else (_markdown, " ± ")
     lines = [[*map(escape, names), *map(escape, headings)]]
     lines += [
         [*map(escape, key), *(_cell(row.get(heading), metric, sign) for heading in headings)]
         for key, row in cells.items()
     ]
-    caption = f"{metric.replace('_', ' ').capitalize()}{' in percent' * ('accuracy' in metric)} at the last round: mean and standard deviation (seeds)."
+    measure = metric.replace("_", " ").capitalize() + " in percent" * ("accuracy" in metric)
+    caption = f"{measure} at the last round: mean and standard deviation (seeds)."
     if len({arm.test_data for arm in arms if arm.runs}) > 1:
         caption += " The runs do not all have the same test data."
     if format == "markdown":

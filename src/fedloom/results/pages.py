@@ -31,7 +31,13 @@ def percent(value: float | None) -> str:
 
 
 def number(value: float | None) -> str:
-    return "–" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.4g}".rstrip(".")
+    return (
+        "–"
+        if value is None
+        else f"{value:,.0f}"
+        if abs(value) >= 1000 or not value
+        else f"{value:#.4g}".rstrip(".")
+    )
 
 
 @functools.cache

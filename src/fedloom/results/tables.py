@@ -53,7 +53,7 @@ def to_cell(value: Any) -> Any:
     """What the CSV writer is given. A leading apostrophe keeps a spreadsheet from running text."""
     if isinstance(value, str):
         text = printable(value.replace("\\", "\\\\"))
-        return f"'{text}" if text.lstrip()[:1] in "=+-@'" else text
+        return f"'{text}" if text and text.lstrip()[:1] in "=+-@'" else text
     if hasattr(value, "item"):
         value = value.item()
     return int(value) if isinstance(value, bool) else value

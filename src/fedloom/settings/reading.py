@@ -28,21 +28,29 @@ Sides = Annotated[str, BeforeValidator(_sides)]
 
 class ReadSettings(Checked):
     data: str = Field(
-        "fashion-mnist-sample", description="A catalogue name, a saved split, or your folder or file."
+        default="fashion-mnist-sample", description="A catalogue name, a saved split, or your folder or file."
     )
-    image_size: Sides | None = Field(None, description="Resize images to this side, or to height x width.")
-    channels: int | None = Field(None, ge=1, le=3, description="Read image files as grey (1) or colour (3).")
-    white: float | None = Field(None, gt=0, description="The value of white in images of over 8 bits.")
+    image_size: Sides | None = Field(
+        default=None, description="Resize images to this side, or to height x width."
+    )
+    channels: int | None = Field(
+        default=None, ge=1, le=3, description="Read image files as grey (1) or colour (3)."
+    )
+    white: float | None = Field(
+        default=None, gt=0, description="The value of white in images of over 8 bits."
+    )
     layout: Literal["auto", "classes", "clients"] = Field(
-        "auto", description="What the top folders of an image folder are."
+        default="auto", description="What the top folders of an image folder are."
     )
-    subset: str | None = Field(None, description="Which of several sets in the folder to read.")
-    file_column: str | None = Field(None, description="The column that names or holds each image.")
-    label_column: str | None = Field(None, description="The column of the labels.")
-    client_column: str | None = Field(None, description="The column that names each sample's client.")
-    image_folder: str | None = Field(None, description="Where the images lie that a table names.")
-    row_size: Sides | None = Field(None, description="Height x width of images that are stored as flat rows.")
+    subset: str | None = Field(default=None, description="Which of several sets in the folder to read.")
+    file_column: str | None = Field(default=None, description="The column that names or holds each image.")
+    label_column: str | None = Field(default=None, description="The column of the labels.")
+    client_column: str | None = Field(default=None, description="The column that names each sample's client.")
+    image_folder: str | None = Field(default=None, description="Where the images lie that a table names.")
+    row_size: Sides | None = Field(
+        default=None, description="Height x width of images that are stored as flat rows."
+    )
     group_by: str | None = Field(
-        None,
+        default=None,
         description="A column, or a pattern in file names such as patient(\\d+), kept on one side.",
     )

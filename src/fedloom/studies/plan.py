@@ -70,7 +70,7 @@ def plan(file: Path | None, given: Mapping[str, Any], trust_code: bool) -> list[
     for variant, changes in (tables["variants"] or {"": {}}).items():
         for algorithm in (top | changes | flags).get("algorithm", list(tables["methods"]) or ["fedavg"]):
             found = parts.find_algorithm(algorithm)
-            own = next(
+            own: dict[str, list[Any]] = next(
                 (each for name, each in tables["methods"].items() if plain(name) == plain(found.name)), {}
             )
             axes = (

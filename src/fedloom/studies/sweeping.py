@@ -145,7 +145,7 @@ def sweep(
             own = everything = _winners(tried, everything)
         _enter(out, everything, tried)
         finish(own)
-    with filelock.FileLock(out / ".lock"), suppress(Refused if shard else ()):  # other shards may be starting
+    with filelock.FileLock(out / ".lock"), suppress(*[Refused] * bool(shard)):  # other shards may be starting
         write_comparison([out], out / "report.html")
     return [Result(each.path) for each in own]
 

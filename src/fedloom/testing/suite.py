@@ -44,7 +44,8 @@ class AlgorithmSuite:
     settings: dict[str, Any] = {}  # of the run, such as {"set": {"mu": 1}}
 
     def simulation(self, data: Any = None, model: Any = normed_model, **settings: Any) -> Simulation:
-        return Simulation(self.algorithm, data, model, **{"lr": 0.02, "rounds": 3} | self.settings | settings)
+        usual: dict[str, Any] = {"lr": 0.02, "rounds": 3}
+        return Simulation(self.algorithm, data, model, **usual | self.settings | settings)
 
     def test_clients_that_never_trained_are_scored(self) -> None:
         simulation = self.simulation(toy_data([12] * 20), join=0.3).advance(3)
@@ -110,7 +111,13 @@ class AlgorithmSuite:
 
     def test_resuming_equals_an_unbroken_run(self) -> None:
         data = toy_data()
-        settings = {"data": (data.x, data.y), "clients": 4, "model": noisy_model, "join": 0.75, "horizon": 3}
+        settings: dict[str, Any] = {
+            "data": (data.x, data.y),
+            "clients": 4,
+            "model": noisy_model,
+            "join": 0.75,
+            "horizon": 3,
+        }
         settings |= {
             "algorithm": self.algorithm,
             "eval_every": 3,
@@ -120,7 +127,8 @@ class AlgorithmSuite:
         }
         with tempfile.TemporaryDirectory() as scratch:
             for name, rounds in (("whole", 3), ("broken", 2), ("broken", 3)):
-                run(out=Path(scratch, name), resume=True, **settings | self.settings | {"rounds": rounds})
+                settings |= self.settings | {"rounds": rounds}
+                run(out=Path(scratch, name), resume=True, **settings)
             whole, broken = (
                 [
                     file.read_bytes()

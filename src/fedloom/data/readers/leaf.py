@@ -79,7 +79,8 @@ def _users(files: list[Path], notes: list[str]) -> Iterator[tuple[str, list[Any]
 
 def _decode(files: list[Path], settings: ReadSettings) -> Samples:
     notes: list[str] = []
-    pieces, facts = [], {}
+    pieces = []
+    facts: dict[str, Any] = {}
     for name, x, y, part in _users(files, notes):
         try:
             if isinstance(x[0], str):

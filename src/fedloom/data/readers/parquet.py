@@ -111,9 +111,12 @@ def read_files(files: list[Path], settings: ReadSettings) -> Samples:
             ] * bool(own.any())
         if not keep.all():
             notes.append(f"{path.name} has {np.sum(~keep):,} rows with no label, which are not used.")
-        for role, values in (
-            table | {"part": [_part(path)] * len(keep), "file": [path] * len(keep), "row": range(len(keep))}
-        ).items():
+        origin: dict[str, Any] = {
+            "part": [_part(path)] * len(keep),
+            "file": [path] * len(keep),
+            "row": range(len(keep)),
+        }
+        for role, values in (table | origin).items():
             found[role] += [values[row] for row in np.flatnonzero(keep)]
     if not chunks:
         raise Refused(f"{files[0]} has no labelled row. Give the training shards too.")

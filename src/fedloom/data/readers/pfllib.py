@@ -86,7 +86,9 @@ def _content(path: Path) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _decode(root: Path, files: list[Path], classes: int, settings: ReadSettings) -> Samples:
-    pieces = [(*_content(path), (TRAIN, TEST)[index % 2], index // 2) for index, path in enumerate(files)]
+    pieces: list[Any] = [
+        (*_content(path), (TRAIN, TEST)[index % 2], index // 2) for index, path in enumerate(files)
+    ]
     labels = np.concatenate([y for _, y, _, _ in pieces])
     if all(x.dtype.kind == "i" for x, y, _, _ in pieces if len(y)) and len(
         labels

@@ -34,7 +34,8 @@ class _Array(np.ndarray):
         wanted = (list, count) if dtype.hasobject else (bytes, count * dtype.itemsize)
         if (type(payload), len(payload)) != wanted or min(shape, default=0) < 0:
             raise ValueError("an array's length does not fit its shape")
-        super().__setstate__((1, tuple(shape), dtype, bool(fortran), payload))
+        checked: Any = 1, tuple(shape), dtype, bool(fortran), payload
+        super().__setstate__(checked)
 
 
 def _from_buffer(

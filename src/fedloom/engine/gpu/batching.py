@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from fedloom.engine.recording import drop_aliases
 
 aten = torch.ops.aten
-FOR_EACH = {
+FOR_EACH: dict[Any, Any] = {
     aten.add.Tensor: torch._foreach_add,
     aten.sub.Tensor: torch._foreach_sub,
     aten.mul.Tensor: torch._foreach_mul,

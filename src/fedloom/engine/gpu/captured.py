@@ -106,7 +106,8 @@ class Launcher:
         ]
         updates.sort(key=_dtype)
         for _, alike in itertools.groupby(updates, _dtype):
-            torch._foreach_copy_(*map(list, zip(*alike, strict=True)))  # type: ignore[call-overload]
+            held_now, values = zip(*alike, strict=True)
+            torch._foreach_copy_(list(held_now), list(values))
         self._counter.add_(steps)
 
     def __call__(self, carry: Sequence[Tensor], feed: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

@@ -45,7 +45,7 @@ class Graphs:
         if device.type != "cuda":
             return function
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self._first and self._first.pool(), capture_error_mode="thread_local")
+        graph.capture_begin(self._first.pool() if self._first else None, capture_error_mode="thread_local")
         try:
             function()
         finally:

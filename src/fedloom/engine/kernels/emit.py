@@ -119,7 +119,8 @@ class Array:
         terms = [i if step == 1 else i * step for i, step in zip(index, self.strides, strict=False) if step]
         moving = [term for term in terms if isinstance(term, Value)]
         fixed = sum(term for term in terms if isinstance(term, int))
-        return functools.reduce(operator.add, [*moving, fixed] if fixed or not moving else moving)
+        parts: list[Index] = [*moving, *[fixed] * bool(fixed or not moving)]
+        return functools.reduce(operator.add, parts)
 
     def at(self, *index: Index) -> "Array":
         """The same array, starting at `index` in its first axes."""

@@ -100,7 +100,7 @@ def _fall_back(b: Builder, node: Any, values: dict[Node, Any]) -> Any:
             else like(tensor)
         )
 
-    def argument(source: Node) -> View:
+    def argument(source: Node) -> Any:
         value = values[source]
         if value.dtype not in KINDS and isinstance(value, View):
             return value

@@ -159,10 +159,10 @@ class Program:
             for _ in range(steps):
                 for call in self._each:
                     call()
-        held = zip(self._carry, self._held, carry, strict=True)
+        after = zip(self._carry, self._held, carry, strict=True)
         return [
             old if view.storage.steady else new.clone(memory_format=torch.contiguous_format)
-            for view, new, old in held
+            for view, new, old in after
         ], results
 
 

@@ -180,7 +180,7 @@ def _parts(node: Node, index: int) -> list[Node]:
 
 def _mark_pooling(node: Any) -> bool:
     x, options = node.args[0].meta["val"], node.args[1:]
-    window = _tiling(x, *options[:3], ceil=any(options[4:]))
+    window = _tiling(x, *options[:3], *options[4:])
     backward = [user for places in _parts(node, 1) for user in places.users]
     if (
         not window

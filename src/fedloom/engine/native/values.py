@@ -91,7 +91,7 @@ def fresh(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None 
 
 def like(tensor: Tensor) -> View:
     """New storage in the layout that `tensor` had when it was recorded."""
-    order = sorted(range(tensor.ndim), key=lambda axis: -(tensor.stride(axis) or math.inf))
+    order = sorted(range(tensor.ndim), key=lambda axis: -(tensor.stride()[axis] or math.inf))
     return fresh(tensor.shape, tensor.dtype, order)
 
 
