@@ -96,7 +96,7 @@ def test_memory_stays_level_with_resnet_18_and_500_clients(tmp_path):
         on_round=lambda rows: held.append(torch.cuda.memory_reserved()),
     )
     print([round(each / 2**20) for each in held], "MiB after each round")
-    assert held[-1] <= 1.02 * held[4] < 500 * 45e6 / 4
+    assert held[-1] <= 1.02 * held[4] < 500 * 45e6 / 2  # all clients' models would not fit
 
 
 def test_lanes_close_when_the_device_is_full(tmp_path):

@@ -1,6 +1,7 @@
 """An algorithm is a client class and a server class under a name; the registry finds it by that name."""
 
 import functools
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,7 @@ class Algorithm:
     family: str = ""
     paper: str = ""
     defaults: dict[str, Any] = field(default_factory=dict)  # of the run's settings, such as lr
+    module: str = ""  # where it was registered
 
     @functools.cached_property
     def schema(self) -> type[Checked]:
@@ -43,9 +45,11 @@ def register(
     name: str, client: type[Client] = Client, server: type[Server] = Server, **facts: Any
 ) -> Algorithm:
     """Make a method available by name. `facts` are `family`, `paper` and `defaults`."""
-    algorithm = Algorithm(name, client, server, **facts)
+    algorithm = Algorithm(
+        name, client, server, module=sys._getframe(1).f_globals.get("__name__", ""), **facts
+    )
     for other in [other for other in REGISTRY.values() if plain(other.name) == plain(name)]:
-        if other.client.__module__.startswith("fedloom.") and other.server.__module__.startswith("fedloom."):
+        if other.module.startswith("fedloom.algorithms."):
             raise Refused(f"{other.name!r} is a built-in algorithm. Register yours under another name.")
         del REGISTRY[other.name]  # a notebook cell that runs again
     REGISTRY[name] = algorithm

@@ -1,0 +1,86 @@
+"""Write the pages that are generated from the code: docs/algorithms.md and docs/settings.md."""
+
+import inspect
+import sys
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+from fedloom.core.algorithm import REGISTRY
+from fedloom.experiment import listing
+from fedloom.settings.model import ModelSettings
+from fedloom.settings.reading import ReadSettings
+from fedloom.settings.run import Execution, RunSettings
+from fedloom.settings.splitting import SplitSettings
+
+NOTICE = "<!-- Written by scripts/make_reference.py. Change the code, and run that. -->\n\n"
+MIXED = {
+    "no": "one",
+    "width": "may differ, with features of one width",
+    "yes": "may differ outside the shared part",
+}
+
+
+def shown(value):
+    return (
+        ""
+        if value is None or value == {}
+        else f"`{str(value).lower() if isinstance(value, bool) else value}`"
+    )
+
+
+def algorithms():
+    entries = listing.algorithms()
+    lines = [
+        "# Algorithms\n",
+        "`--algorithm NAME` chooses one, and `--set name=value` gives its settings. Each update rule below "
+        "is a",
+        "test, with numbers worked by hand or an identity with another method. "
+        "[Speed](speed.md#every-algorithm)",
+        "has what each learns and costs on Fashion-MNIST.\n",
+        "w is the global model, θ a client's, ℓ the loss on a batch and η the learning rate.\n",
+        "| Family | Methods |\n|---|---|",
+    ]
+    for family in dict.fromkeys(each["family"] for each in entries):
+        names = (each["name"] for each in entries if each["family"] == family)
+        lines.append(f"| {family} | {', '.join(f'[{name}](#{name})' for name in names)} |")
+    for each in sorted(entries, key=lambda each: each["name"]):
+        lines += [f"\n## {each['name']}\n", inspect.getdoc(sys.modules[REGISTRY[each["name"]].module]), ""]
+        defaults = "".join(
+            f" Default: `--{name.replace('_', '-')} {value}`." for name, value in each["defaults"].items()
+        )
+        lines.append(f"Clients' models: {MIXED[each['client_models']]}.{defaults}")
+        lines += ["\n| Setting | Default | Meaning |\n|---|---|---|"] * bool(each["settings"])
+        lines += [
+            f"| `{name}` | {shown(s['default'])} | {s['description']} |"
+            for name, s in each["settings"].items()
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def settings():
+    lines = [
+        "# Settings\n",
+        "Each is a flag (`--batch-size 32`), a line in a settings file (`batch_size = 32`) and a keyword in",
+        "Python. Names ignore case and hyphens. Those under Execution are no part of an experiment, so a "
+        "file",
+        "cannot hold them.",
+    ]
+    titles = ["Reading data", "Splitting", "Model", "Training and scoring", "Execution"]
+    seen = set()
+    for title, schema in zip(
+        titles, [ReadSettings, SplitSettings, ModelSettings, RunSettings, Execution], strict=True
+    ):
+        lines.append(f"\n## {title}\n\n| Setting | Default | Meaning |\n|---|---|---|")
+        for name, field in schema.model_fields.items():
+            choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+            text = field.description + f" One of: {', '.join(choices)}." * bool(choices)
+            default = shown(field.get_default(call_default_factory=True))
+            lines += [f"| `{name}` | {default} | {text} |"] * (name not in seen)
+            seen.add(name)
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parents[1] / "docs"
+    for page in (algorithms, settings):
+        (folder / f"{page.__name__}.md").write_text(NOTICE + page(), "utf-8")
