@@ -29,15 +29,15 @@ print(time.perf_counter() - started)
 
 
 def write_images(root, count):
-    """A thousand different pictures of 64×64, and links to them."""
+    """Up to 100,000 different pictures of 64×64, and beyond that links to them."""
     rng = np.random.default_rng(0)
     for number in range(count):
         path = root / str(number % 10) / f"{number}.jpg"
-        if number < 1000:
+        if number < 100_000:
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(rng.integers(256, size=(8, 8, 3), dtype=np.uint8)).resize((64, 64)).save(path)
         else:
-            os.link(path.with_name(f"{number % 1000}.jpg"), path)
+            os.link(path.with_name(f"{number % 100_000}.jpg"), path)
 
 
 def decoding(count):

@@ -19,9 +19,12 @@ import time
 from pathlib import Path
 
 import loky
+import numpy as np
 
 import fedloom
+from fedloom.data import loading
 from fedloom.experiment.reproduce import SETTINGS
+from fedloom.settings.reading import ReadSettings
 
 # PFLlib's name, and the flags that switch the method on where its defaults leave it off.
 PFLLIB = {
@@ -112,6 +115,26 @@ def row(job, theirs, own):
     print(f"| {job} | {theirs:.2f} | {own:.3f} | {theirs / own:.1f}x |", flush=True)
 
 
+def small_clients(options, folder):
+    """1,000 clients of 50 images, 50 a round, with Fashion-MNIST padded to 3×32×32."""
+    data = loading.read(ReadSettings(data=str(options.files)))
+    x = np.pad(data.x, ((0, 0), (0, 0), (2, 2), (2, 2))).repeat(3, 1)
+    np.savez(
+        folder / "padded.npz",
+        x_train=x[:50_000],
+        y_train=data.y[:50_000],
+        x_test=x[60_000:],
+        y_test=data.y[60_000:],
+    )
+    settings = {"data": str(folder / "padded.npz"), "model": "cnn-dropout", "split": "iid", "clients": 1000}
+    settings |= {"join": 0.05, "lr": 0.1, "eval_clients": 2}
+    row(
+        "pfl-research, 1,000 small clients, training only",
+        pfl(options, settings),
+        ours(options, folder, settings)[1],
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -124,10 +147,13 @@ def main():
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--processes", type=int, help="of pfl-research; by default one per core, or per GPU")
     parser.add_argument("--no-pfl", action="store_true", help="leave pfl-research out")
+    parser.add_argument("--small-clients", action="store_true", help="time pfl-research's own job instead")
     options = parser.parse_args()
     print("| Against | Their seconds | fedloom's | Ratio |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
+        if options.small_clients:
+            return small_clients(options, folder)
         if options.pfllib:
             row("PFLlib, splitting", *split(options, folder))
         for model in options.models:

@@ -7,8 +7,9 @@ import fedloom
 from fedloom.cli import output
 from fedloom.cli.flags import parsed, run_flags
 from fedloom.settings.references import listed
+from fedloom.settings.run import Execution
 
-WHOLE = ("client_models", "group_by", "device", "workers", "engine")  # a comma in these makes no axis
+WHOLE = ("client_models", "group_by", *Execution.model_fields)  # a comma in these makes no axis
 
 
 @run_flags

@@ -25,17 +25,22 @@ class Algorithm:
     defaults: dict[str, Any] = field(default_factory=dict)  # of the run's settings, such as lr
     module: str = ""  # where it was registered
 
-    @functools.cached_property
+    @property
     def schema(self) -> type[Checked]:
         """The settings that its two classes declare."""
-        fields: dict[str, Any] = self.server.declared() | self.client.declared()
-        return pydantic.create_model("Settings", __base__=Checked, **fields)
+        return _schema(self.client, self.server)
 
     def resolve(self, run: RunSettings) -> RunSettings:
         """`run` with this method's defaults filled in and its own settings checked."""
         defaults = {name: value for name, value in self.defaults.items() if name not in run.model_fields_set}
         own = check(self.schema, run.set, f"{self.name} setting").model_dump()
         return run.model_copy(update=defaults | {"set": own})
+
+
+@functools.cache
+def _schema(client: type[Client], server: type[Server]) -> type[Checked]:
+    fields: dict[str, Any] = server.declared() | client.declared()
+    return pydantic.create_model("Settings", __base__=Checked, **fields)
 
 
 REGISTRY: dict[str, Algorithm] = {}

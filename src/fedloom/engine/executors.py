@@ -1,7 +1,8 @@
 """Where tasks run. Every executor gives the same results, in the order of the tasks."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -34,6 +35,22 @@ class ThisProcess:
 
     def close(self) -> None:
         pass
+
+
+def in_order(
+    inputs: Iterable[Any],
+    submit: Callable[[Any], Any],
+    result: Callable[[Any], Any],
+    window: Callable[[], int],
+) -> Iterator[Any]:
+    """Results in the order of `inputs`, of which at most `window()` are in flight."""
+    flying: deque[Any] = deque()
+    for each in inputs:
+        flying.append(submit(each))
+        if len(flying) >= window():
+            yield result(flying.popleft())
+    while flying:
+        yield result(flying.popleft())
 
 
 def group(clients: Sequence[int], sizes: np.ndarray, parts: int, most: int) -> list[list[int]]:

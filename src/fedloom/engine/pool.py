@@ -20,8 +20,8 @@ import torch
 
 from fedloom.core.tasks import Done, Site, Task
 from fedloom.engine.executors import Build, Executor
-from fedloom.engine.shipping import pack, unpack
-from fedloom.settings.errors import FedloomError, Refused
+from fedloom.engine.shipping import in_files, pack, unpack
+from fedloom.settings.errors import FedloomError
 
 MAX_DEATHS = 3  # in a row, with no task finished in between
 WINDOW = 4  # tasks in flight per worker
@@ -49,13 +49,7 @@ class Pool:
         if self._job:
             shutil.rmtree(self._job, ignore_errors=True)
         self._job = job = Path(tempfile.mkdtemp(dir=self._scratch.name))
-        try:
-            (job / "job").write_bytes(pickle.dumps((sys.path, pack(build, job))))
-        except (TypeError, pickle.PicklingError) as error:
-            raise Refused(
-                f"The model or algorithm cannot be sent to worker processes: {error}. Remove that object "
-                "from it, or run with workers = 1."
-            ) from error
+        (job / "job").write_bytes(pickle.dumps((sys.path, pack(build, in_files(job)))))
         return functools.partial(self._map, str(job))
 
     def _map(self, job: str, tasks: Iterable[Task]) -> Iterator[Done]:

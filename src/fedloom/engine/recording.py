@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import random
+import sys
 import types
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
@@ -74,9 +75,11 @@ def record(
 
     try:
         with restoring():
-            before = _draws()
+            python, numpy = random.getstate(), _numpy_state()
             first, second = trace(flat), trace(flat)
-            if _draws() != before:
+            if _numpy_state() != numpy or (
+                random.getstate() != python and _calls_random(lambda: trace(flat))
+            ):
                 raise Unrecordable("the step draws from Python's or NumPy's generator")
             if first.code != second.code or not _same_constants(first, second) or outlines[0] != outlines[1]:
                 raise Unrecordable("two recordings of the step differ")
@@ -97,9 +100,23 @@ def drop_aliases(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-def _draws() -> Any:
+def _numpy_state() -> Any:
     _, keys, *rest = np.random.get_state()
-    return random.getstate(), np.asarray(keys).tobytes(), rest
+    return np.asarray(keys).tobytes(), rest
+
+
+def _calls_random(function: Callable[[], object]) -> bool:
+    """Whether this thread draws. The shared generator also moves when others do, such as Dask's."""
+    owners: set[type] = set()
+    previous = sys.getprofile()
+    sys.setprofile(
+        lambda _, event, callee: event == "c_call" and owners.add(type(getattr(callee, "__self__", None)))
+    )
+    try:
+        function()
+    finally:
+        sys.setprofile(previous if callable(previous) else None)
+    return random.Random in owners
 
 
 def _mutates(module: GraphModule) -> bool:

@@ -1,7 +1,10 @@
 """Pickling between this process and its own workers. Nothing that a user's file holds is read this way."""
 
 import io
+import itertools
 import mmap
+import pickle
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,41 +12,55 @@ import cloudpickle
 import numpy as np
 import torch
 
-MAPPED_BYTES = 1 << 20
+from fedloom.settings.errors import Refused
+
+LARGE_BYTES = 1 << 20
+Apart = Callable[
+    [np.ndarray], Any
+]  # puts an array somewhere, and returns how to get it back, as __reduce__ does
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array if array.flags.writeable else array.copy())
 
 
-def _mapped(path: str, dtype: np.dtype, offset: int, shape: tuple[int, ...]) -> np.ndarray:
-    return np.memmap(path, dtype, "r", offset, shape)
+def in_files(folder: Path) -> Apart:
+    """Arrays stay in files that all workers map, instead of one copy each."""
+    numbers = itertools.count()
+
+    def apart(array: np.ndarray) -> Any:
+        if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap) and array.flags.c_contiguous:
+            return np.memmap, (array.filename, array.dtype, "r", array.offset, array.shape)
+        array.tofile(path := folder / f"{next(numbers)}.bin")
+        return np.memmap, (str(path), array.dtype, "r", 0, array.shape)
+
+    return apart
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, folder: Path | None) -> None:
+    def __init__(self, file: io.BytesIO, apart: Apart | None) -> None:
         super().__init__(file, protocol=5)
-        self._folder, self._files = folder, 0
+        self._apart = apart
 
     def reducer_override(self, value: Any) -> Any:
-        if self._folder is None:
+        if self._apart is None:
             # PyTorch's own pickling is ten times slower, and sends all the storage behind a view.
             if type(value) is torch.Tensor and value.dtype != torch.bfloat16:
                 return _tensor, (value.numpy(force=True),)
-        elif isinstance(value, np.memmap) and isinstance(value.base, mmap.mmap) and value.flags.c_contiguous:
-            return _mapped, (value.filename, value.dtype, value.offset, value.shape)
-        elif isinstance(value, np.ndarray) and value.nbytes > MAPPED_BYTES and not value.dtype.hasobject:
-            self._files += 1
-            path = self._folder / f"{self._files}.bin"
-            value.tofile(path)
-            return _mapped, (str(path), value.dtype, 0, value.shape)
+        elif isinstance(value, np.ndarray) and value.nbytes > LARGE_BYTES and not value.dtype.hasobject:
+            return self._apart(value)
         return super().reducer_override(value)
 
 
-def pack(value: Any, folder: Path | None = None) -> bytes:
-    """With a `folder`, large arrays stay in files that all workers map, instead of one copy each."""
-    file = io.BytesIO()
-    _Pickler(file, folder).dump(value)
+def pack(value: Any, apart: Apart | None = None) -> bytes:
+    """A task or its result; or, with a place for its large arrays, a whole job."""
+    try:
+        _Pickler(file := io.BytesIO(), apart).dump(value)
+    except (TypeError, pickle.PicklingError) as error:
+        raise Refused(
+            f"The model or algorithm cannot be sent to other processes: {error}. Remove that object from it, "
+            "or run with workers = 1."
+        ) from error
     return file.getvalue()
 
 

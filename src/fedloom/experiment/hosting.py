@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -13,7 +13,9 @@ from fedloom.engine.executors import Host, ThisProcess
 from fedloom.engine.gpu.cuda import exact
 from fedloom.engine.gpu.lanes import Lanes
 from fedloom.engine.pool import Pool
+from fedloom.experiment import usercode
 from fedloom.experiment.job import Job
+from fedloom.settings.errors import Refused
 from fedloom.settings.run import Execution
 
 WORTH_WORKERS = 6.0  # seconds of work, which is about what it costs to start them twice over
@@ -24,6 +26,7 @@ class Hosts:
 
     def __init__(self) -> None:
         self._pool: Pool | None = None
+        self._cluster: Any = None
         self._expected = 0.0
 
     def expect(self, seconds: float) -> None:
@@ -37,12 +40,28 @@ class Hosts:
         if self._pool:
             self._pool.close()
             self._pool = None
+        if self._cluster:
+            self._cluster.close()
+            self._cluster = None
+
+    def cluster(self, execution: Execution) -> Any:
+        if execution.device not in ("auto", "cpu"):
+            raise Refused("A cluster's workers train on their CPUs. Leave device out.")
+        try:
+            from fedloom.engine.cluster import Cluster
+        except ImportError:
+            raise Refused("A cluster needs Dask. Install it with: pip install 'fedloom[cluster]'") from None
+        self._cluster = self._cluster or Cluster(execution)
+        return self._cluster
 
     @contextmanager
     def choose(
         self, job: Job, rounds: int, execution: Execution, devices: list[torch.device]
     ) -> Iterator[Host]:
-        if devices[0].type == "cpu":
+        if execution.cluster is not None:
+            with usercode.by_value():
+                yield self.cluster(execution)
+        elif devices[0].type == "cpu":
             yield self._on_cpu(job, rounds, execution)
         else:
             with exact(), closing(Lanes(devices, execution.workers)) as lanes:

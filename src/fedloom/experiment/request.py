@@ -32,6 +32,7 @@ class Request:
     data: Any  # Python objects, if the data was given as such
     algorithm: Any
     models: list[Any]  # the run's, then the clients'
+    prepared: tuple[Job, dict[str, Any], dict[str, Any]] | None = None
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Request":
@@ -64,6 +65,13 @@ class Request:
             [model, *others],
         )
 
+    def prepare(self) -> tuple[Job, dict[str, Any], dict[str, Any]]:
+        """The job, its config.toml and the facts of its summary. Once made, they need no file."""
+        if self.prepared is None:
+            job = self.job()
+            self.prepared = job, self._config(job), self._facts(job)
+        return self.prepared
+
     def job(self) -> Job:
         algorithm = parts.find_algorithm(self.algorithm)
         if isinstance(self.algorithm, str) and not file_reference(self.algorithm):
@@ -75,7 +83,7 @@ class Request:
     def load(self) -> FederatedData:
         return reserve(load(self.run, self.data), self.run)
 
-    def config(self, job: Job) -> dict[str, Any]:
+    def _config(self, job: Job) -> dict[str, Any]:
         """What config.toml holds. A horizon that only follows the rounds is left out, and so keeps
         following."""
         config = job.run.model_dump(exclude=set() if job.data.dealt else set(DEALING), exclude_none=True)
@@ -88,7 +96,7 @@ class Request:
         config["set"] = {name: value for name, value in config.pop("set").items() if value is not None}
         return config
 
-    def facts(self, job: Job) -> dict[str, Any]:
+    def _facts(self, job: Job) -> dict[str, Any]:
         data, modules = job.original, [model.module for model in job.blueprint.models]
         code = [job.algorithm.client, job.algorithm.server, *self._sources]
         code += [type(layer) for module in modules for layer in module.modules()]

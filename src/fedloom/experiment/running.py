@@ -76,7 +76,7 @@ def carry_out(
     on_round: OnRound | None = None,
     listen: Listener | None = None,
 ) -> Result:
-    devices = machine.choose_devices(request.execution.device)
+    devices = machine.choose_devices(request.execution.device if request.execution.cluster is None else "cpu")
     with ExitStack() as stack:
         stack.enter_context(reproducible())
         board = board_writer() if request.execution.tensorboard else None
@@ -85,16 +85,14 @@ def carry_out(
             folder = stack.enter_context(RunFolder.open(path))
             job, saved = _continue(request, folder)
         else:
-            job, saved = request.job(), None
+            job, saved = request.prepare()[0], None
         left = job.run.rounds - (folder.round or 0 if folder else 0)
         hosts = hosts or stack.enter_context(Hosts())
         host = stack.enter_context(hosts.choose(job, left, request.execution, devices))
         execute = host.serve(job.builder(request.execution.engine))
         if folder is None:
             counts = {"train": job.data.counts(job.data.train), "test": job.data.counts(job.data.test)}
-            created = RunFolder.create(
-                path or _new_folder(job), request.config(job), request.facts(job), counts
-            )
+            created = RunFolder.create(path or _new_folder(job), *request.prepare()[1:], counts)
             folder = stack.enter_context(created)
         engine = {"device": ",".join(map(str, devices))}
         folder.facts |= {"engine": engine, "hardware": machine.describe(devices[0])}
@@ -131,8 +129,7 @@ def _continue(request: Request, folder: RunFolder) -> tuple[Job, Any]:
         raise Refused(f"{folder.path} is already at round {folder.round}. Give at least that many rounds.")
     horizon = stored.get("horizon", max(stored["rounds"], 1))
     request.run = request.run.model_copy(update={"horizon": request.run.horizon or horizon})
-    job = request.job()
-    config, facts = request.config(job), request.facts(job)
+    job, config, facts = request.prepare()
     changes = _differences(stored | {"horizon": horizon}, config | {"horizon": job.run.horizon}, job)
     if facts["data_fingerprint"] != folder.facts["data_fingerprint"]:
         changes.append("the data, its labels or its split")

@@ -3,10 +3,12 @@
 import hashlib
 import importlib.util
 import inspect
+import re
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +52,29 @@ def attribute(module: types.ModuleType, name: str) -> Any:
         key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__
     ]
     return vars(module)[choose(f"name in {Path(str(module.__file__)).name}", name, own)]
+
+
+@contextmanager
+def by_value() -> Iterator[None]:
+    """Pickle the user's own modules whole, for workers that do not have their files."""
+    known = cloudpickle.list_registry_pickle_by_value()
+    files = {
+        module: getattr(module, "__dict__", {}).get("__file__")
+        for name, module in list(sys.modules.items())
+        if name not in known and getattr(module, "__name__", None) == name
+    }
+    own = [
+        module
+        for module, file in files.items()
+        if isinstance(file, str) and file.endswith(".py") and Path(file).is_absolute() and _is_users(file)
+    ]
+    for module in own:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in own:
+            cloudpickle.unregister_pickle_by_value(module)
 
 
 def digest(roots: Iterable[Any]) -> str:
@@ -104,4 +129,6 @@ def _counts(name: str, value: Any) -> bool:
 
 
 def _is_users(file: str | None, module: str = "__main__") -> bool:
-    return module == "__main__" if file is None else not file.startswith((*_LIBRARIES, sys.executable))
+    if file is None:
+        return module == "__main__"
+    return not file.startswith((*_LIBRARIES, sys.executable)) and not re.search("(site|dist)-packages", file)

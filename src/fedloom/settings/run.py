@@ -81,6 +81,13 @@ class Execution(Checked):
     device: str = Field(
         default="auto", description="auto (a GPU if any), cpu, cuda, cuda:1, cuda:0,1, cuda:all or mps."
     )
+    cluster: Any = Field(default=None, description="Address of a Dask scheduler; from Python, also a client.")
+    tls_ca: str | None = Field(
+        default=None, description="The cluster's certificate authority, as a PEM file."
+    )
+    tls_cert: str | None = Field(default=None, description="This machine's certificate.")
+    tls_key: str | None = Field(default=None, description="Its private key.")
+    insecure: bool = Field(default=False, description="Allow an unencrypted cluster beyond this machine.")
     tensorboard: bool = Field(
         default=False, description="Also write the scores for TensorBoard, into the run's folder."
     )

@@ -23,6 +23,7 @@ from fedloom.results.result import SUMMARY, Result
 from fedloom.results.tables import printable
 from fedloom.settings.errors import Diverged, Refused
 from fedloom.studies.plan import Point, plan
+from fedloom.studies.spreading import spread
 
 Location = str | os.PathLike[str]
 TUNED = (
@@ -62,13 +63,11 @@ def _place(points: Sequence[Point], out: Path, pick: bool) -> list[Planned]:
     existing = {path.name[-10:]: path for path in out.glob("*-*") if path.is_dir()}
     planned: dict[str, Planned] = {}
     for point in points:
-        request = Request.of(point.keywords())
-        job = request.job()
+        job, config, facts = Request.of(point.keywords()).prepare()
         if pick and job.data.val is None:
             raise Refused(
                 "Settings are picked by validation score, and there is no validation data. Add --val 0.2."
             )
-        config, facts = request.config(job), request.facts(job)
         identity = [config | {"data": None}, facts["data_fingerprint"], facts["code_fingerprint"]]
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]
         words = [point.variant, job.algorithm.name]
@@ -124,6 +123,11 @@ def sweep(
     def finish(runs: Sequence[Planned]) -> None:
         left = [each for each in runs if each.status not in ("done", "diverged")]
         hosts.expect(sum(each.seconds for each in left))
+        fresh = [(Request.of(each.point.keywords()), each.path) for each in left if not each.path.exists()]
+        if fresh and fresh[0][0].execution.cluster is not None:
+            for number, path in enumerate(spread(hosts.cluster(fresh[0][0].execution), fresh), 1):
+                say(f"Run {number} of {len(fresh)} is back: {path}")
+            left = [each for each in left if each.status not in ("done", "diverged")]
         for number, each in enumerate(left, 1):
             say(f"Run {number} of {len(left)}; {len(runs) - len(left)} were finished before")
             try:

@@ -22,6 +22,7 @@ from fedloom.settings.reading import ReadSettings, sides
 
 LONGEST_SIDE = 224  # unless image_size says otherwise
 CHUNK = 250  # files per task
+GLANCES = 15
 MANY_BYTES = 5 << 20  # of files, from which starting workers pays
 
 
@@ -88,23 +89,36 @@ def _build(
 ) -> None:
     readers, counts = zip(*chunks, strict=True)
     starts, total = np.cumsum([0, *counts]).tolist(), sum(counts)
+    # The form depends on all the images. A few give a guess, and a wrong guess costs a second pass.
+    few = [each for chunk in readers[:: math.ceil(len(readers) / GLANCES)] for each in pixels.glance(chunk)]
+    form, used, path = (
+        _form(np.array(few or [(1, 1, 0, np.nan, np.nan)]), settings)[0],
+        None,
+        folder / "x.npy",
+    )
     with _working(total, size > MANY_BYTES and len(chunks) > 1) as run:
-        form, notes = _form(
-            np.concatenate(list(run("Looking", counts, pixels.survey, readers))), settings, name(0)
-        )
-        row = math.prod(form[:3])
-        decoded.needs_disk(folder, total * row, f"Decoding {total:,} images of {form.height}×{form.width}")
-        header = np.lib.format.open_memmap(folder / "x.npy", "w+", np.uint8, (total, *form[:3])).offset
-        arguments = (
-            readers,
-            [form] * len(counts),
-            [str(folder / "x.npy")] * len(counts),
-            [header + row * start for start in starts[:-1]],
-        )
-        results = zip(starts, list(run("Decoding", counts, pixels.decode, *arguments)), strict=False)
-    failed = {start + place: why for start, each in results for place, why in each.items()}
-    if len(failed) == total:
-        raise Refused(f"None of the images can be read; {name(0)}: {failed[0]}. Get complete copies.")
+        while form != used:
+            used, row = form, math.prod(form[:3])
+            path.unlink(missing_ok=True)
+            decoded.needs_disk(
+                folder, total * row, f"Decoding {total:,} images of {form.height}×{form.width}"
+            )
+            header = np.lib.format.open_memmap(path, "w+", np.uint8, (total, *form[:3])).offset
+            arguments = (
+                readers,
+                [form] * len(counts),
+                [str(path)] * len(counts),
+                [header + row * start for start in starts[:-1]],
+            )
+            seen, failures = zip(*run(counts, pixels.decode, *arguments), strict=True)
+            failed = {
+                start + place: why
+                for start, each in zip(starts, failures, strict=False)
+                for place, why in each.items()
+            }
+            if len(failed) == total:
+                raise Refused(f"None of the images can be read; {name(0)}: {failed[0]}. Get complete copies.")
+            form, notes = _form(np.concatenate(seen), settings)
     if failed:
         _drop_rows(folder / "x.npy", sorted(failed), total, form)
     facts = {"failed": failed, "notes": notes, "black": form.black, "white": form.white}
@@ -126,8 +140,8 @@ def _working(total: int, parallel: bool) -> Iterator[Callable[..., Iterator[Any]
             mapper = pool.map
         bar = stack.enter_context(Progress(console=Console(stderr=True), disable=not parallel))
 
-        def run(verb: str, counts: Sequence[int], *arguments: Any) -> Iterator[Any]:
-            task = bar.add_task(f"{verb} ({total:,} images)", total=total)
+        def run(counts: Sequence[int], *arguments: Any) -> Iterator[Any]:
+            task = bar.add_task(f"Decoding {total:,} images", total=total)
             for count, result in zip(counts, mapper(*arguments), strict=True):
                 bar.advance(task, count)
                 yield result
@@ -135,10 +149,8 @@ def _working(total: int, parallel: bool) -> Iterator[Callable[..., Iterator[Any]
         yield run
 
 
-def _form(seen: np.ndarray, settings: ReadSettings, first: str) -> tuple[Form, list[str]]:
-    seen, notes = seen[~np.isnan(seen[:, 0])], []
-    if not len(seen):
-        raise Refused(f"None of the images can be read, such as {first}. Get complete copies.")
+def _form(seen: np.ndarray, settings: ReadSettings) -> tuple[Form, list[str]]:
+    notes = []
     median = np.median(seen[:, :2], axis=0)
     fitted = (median * min(1, LONGEST_SIDE / median.max())).round().clip(min=1).astype(int).tolist()
     height, width = sides(settings.image_size) if settings.image_size else fitted

@@ -4,7 +4,7 @@ processes."""
 import io
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -13,7 +13,6 @@ Source = str | bytes  # a path, or the content of a file
 Chunk = Callable[[], Iterable[Source]]
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # told by content; none runs another program
 _DEEP = ("I", "I;16", "I;16B", "I;16L", "F")
-_ORIENTATION = 0x0112
 
 
 class Form(NamedTuple):
@@ -30,20 +29,17 @@ def _open(source: Source) -> Image.Image:
     return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=FORMATS)
 
 
-def survey(chunk: Chunk) -> np.ndarray:
-    """For each image: height, width, whether it has colour, and its extremes if it is deep. NaN if
-    unreadable."""
-    rows = []
-    for source in chunk():
-        try:
-            with warnings.catch_warnings(action="ignore"), _open(source) as image:
-                turned = image.format != "PNG" and image.getexif().get(_ORIENTATION, 1) > 4
-                deep = np.asarray(image) if image.mode in _DEEP else None
-                extremes = (np.nan, np.nan) if deep is None else (np.nanmin(deep), np.nanmax(deep))
-                rows.append((*image.size[:: 1 if turned else -1], _coloured(image), *extremes))
-        except Exception:  # `decode` says why
-            rows.append((np.nan,) * 5)
-    return np.array(rows, np.float64).reshape(-1, 5)
+Seen = tuple[float, ...]  # height, width, whether it has colour, and its extremes if it is deep; else NaN
+
+
+def _load(source: Source) -> tuple[Image.Image, Seen]:
+    with _open(source) as image:
+        image.load()
+        if "exif" in image.info or image.format == "TIFF":
+            ImageOps.exif_transpose(image, in_place=True)
+    deep = np.asarray(image) if image.mode in _DEEP else None
+    extremes = (np.nan, np.nan) if deep is None else (np.nanmin(deep), np.nanmax(deep))
+    return image, (image.height, image.width, _coloured(image), *extremes)
 
 
 def _coloured(image: Image.Image) -> bool:
@@ -52,37 +48,53 @@ def _coloured(image: Image.Image) -> bool:
     return image.mode not in ("1", "L", "LA", *_DEEP)
 
 
+def _pixels(image: Image.Image, form: Form) -> bytes:
+    if image.mode in _DEEP:
+        shares = (np.nan_to_num(np.asarray(image, np.float64)) - form.black) / (form.white - form.black)
+        image = Image.fromarray((255 * shares.clip(0, 1)).round().astype(np.uint8))
+    elif image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if image.mode != (mode := "L" if form.channels == 1 else "RGB"):
+        image = image.convert(mode)
+    if image.size != (form.width, form.height):
+        image = image.resize((form.width, form.height), Image.Resampling.BILINEAR)
+    return b"".join(image.tobytes("raw", band) for band in mode)
+
+
 def read(source: Source, form: Form) -> np.ndarray:
-    with warnings.catch_warnings(action="ignore"), _open(source) as file:
-        file.load()
-        image: Any = file
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode in _DEEP:
-            shares = (np.nan_to_num(np.asarray(image, np.float64)) - form.black) / (form.white - form.black)
-            image = Image.fromarray((255 * shares.clip(0, 1)).round().astype(np.uint8))
-        elif image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("L" if form.channels == 1 else "RGB")
-        pixels = np.asarray(image.resize((form.width, form.height), Image.Resampling.BILINEAR))
-    return pixels.reshape(form.height, form.width, -1).transpose(2, 0, 1)
+    return np.frombuffer(_pixels(_load(source)[0], form), np.uint8).reshape(form[:3])
 
 
 def reason(error: Exception) -> str:
     return "not an image, or empty" if isinstance(error, Image.UnidentifiedImageError) else f"{error!s:.80}"
 
 
-def decode(chunk: Chunk, form: Form, path: str, offset: int) -> dict[int, str]:
-    """Write the chunk's images into the file from `offset` on. Returns why some failed, by their place."""
-    failed = {}
-    with open(path, "r+b") as file:  # noqa: PTH123
-        file.seek(offset)
+def decode(chunk: Chunk, form: Form, path: str, offset: int) -> tuple[np.ndarray, dict[int, str]]:
+    """Write the chunk's images into the file from `offset` on.
+
+    Returns what was seen of those that could be read, and why the others could not, by their place.
+    """
+    seen, failed = [], {}
+    with warnings.catch_warnings(action="ignore"), open(path, "r+b") as file:  # noqa: PTH123
         for place, source in enumerate(chunk()):
             try:
-                pixels = read(source, form)
+                image, facts = _load(source)
+                content = _pixels(image, form)
             except Exception as error:
-                failed[place], pixels = reason(error), np.zeros(form[:3], np.uint8)
-            file.write(pixels.tobytes())
-    return failed
+                failed[place] = reason(error)
+            else:
+                seen.append(facts)
+                file.seek(offset + place * len(content))
+                file.write(content)
+    return np.reshape(seen, (-1, 5)), failed
+
+
+def glance(chunk: Chunk) -> list[Seen]:
+    """What is seen of the chunk's first image."""
+    try:
+        return [_load(next(iter(chunk())))[1]]
+    except Exception:  # `decode` says why
+        return []
 
 
 def resize(sample: np.ndarray, height: int, width: int) -> np.ndarray:

@@ -5,10 +5,10 @@ lane hands the baton on while it launches graphs and waits for them, which is ne
 """
 
 import dataclasses
+import functools
 import gc
 import queue
 import threading
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ import torch
 
 from fedloom.core.streams import restoring
 from fedloom.core.tasks import Done, Site, Task
-from fedloom.engine.executors import Build, Executor
+from fedloom.engine.executors import Build, Executor, in_order
 from fedloom.engine.gpu import cuda
 from fedloom.engine.gpu.captured import Captured
 from fedloom.settings.errors import FedloomError
@@ -81,13 +81,9 @@ class Lanes:
         return self._map
 
     def _map(self, tasks: Iterable[Task]) -> Iterator[Done]:
-        flying: deque[Future[Done]] = deque()
-        for task in tasks:
-            flying.append(self._threads.submit(self._run, task))
-            if len(flying) >= 2 * self.workers:
-                yield self._result(flying.popleft())
-        while flying:
-            yield self._result(flying.popleft())
+        return in_order(
+            tasks, functools.partial(self._threads.submit, self._run), self._result, lambda: 2 * self.workers
+        )
 
     def _result(self, future: Future[Done]) -> Done:
         with _handing_on(self._baton):

@@ -1,0 +1,54 @@
+"""A sweep on a cluster: each worker does whole runs, and sends their folders back."""
+
+import copy
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fedloom.engine.shipping import pack, unpack
+from fedloom.experiment import usercode
+from fedloom.experiment.request import Request
+from fedloom.experiment.running import carry_out
+from fedloom.results import files
+from fedloom.settings.errors import Diverged, FedloomError
+from fedloom.settings.run import Execution
+
+
+def spread(cluster: Any, runs: Sequence[tuple[Request, Path]]) -> Iterator[Path]:
+    """Yield each folder once it is here. It appears whole or not at all."""
+
+    def packed(request: Request) -> bytes:
+        request = copy.copy(request)  # so that its job is freed once it has been sent
+        request.prepare()
+        request.execution = Execution(
+            workers=1,
+            device="cpu",
+            engine=request.execution.engine,
+            tensorboard=request.execution.tensorboard,
+        )
+        request.data = None  # the job holds it, as arrays that travel once
+        with usercode.by_value():
+            return cluster.packed(request)
+
+    for (_, path), contents in zip(
+        runs, cluster.map(_whole_run, (packed(each) for each, _ in runs)), strict=True
+    ):
+        with files.writing(path), tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as scratch:
+            folder = Path(scratch, "run").resolve()
+            for name, content in contents.items():
+                if not (file := (folder / name).resolve()).is_relative_to(folder):
+                    raise FedloomError(f"A worker sent {name!r}, which lies outside the run's folder.")
+                file.parent.mkdir(parents=True, exist_ok=True)
+                files.replace(file, content)
+            folder.rename(path)
+        yield path
+
+
+def _whole_run(request: bytes) -> bytes:
+    with tempfile.TemporaryDirectory() as scratch:
+        with suppress(Diverged):
+            carry_out(unpack(request), Path(scratch), progress=False)
+        found = filter(Path.is_file, Path(scratch).rglob("*"))
+        return pack({file.relative_to(scratch).as_posix(): file.read_bytes() for file in found})
