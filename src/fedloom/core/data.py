@@ -1,12 +1,12 @@
 """Data as the rounds see it: one table of samples, and the rows that each client holds."""
 
-import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
+import xxhash
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class FederatedData:
     def test_fingerprint(self) -> str:
         """A digest of the test samples and their labels, whichever client holds them."""
         rows = np.sort(self.test.rows)
-        digest = hashlib.sha256(self.y[rows].data)
+        digest = xxhash.xxh3_128(self.y[rows].data)
         for start in range(0, len(rows), 256):
             digest.update(self.x[rows[start : start + 256]].data)
         return digest.hexdigest()
@@ -90,7 +90,7 @@ class FederatedData:
     def fingerprint(self) -> str:
         """A digest that changes with any sample, label, class name, scaling or assignment to a client."""
         facts = [self.x.shape, self.x.dtype.name, self.classes, self.scale, self.shift]
-        digest = hashlib.sha256(json.dumps(facts).encode())
+        digest = xxhash.xxh3_128(json.dumps(facts).encode())
         dealt = [shares for shares in (self.train, self.test, self.val) if shares is not None]
         for array in (self.x, self.y, *(part for each in dealt for part in (each.rows, each.offsets))):
             digest.update(np.ascontiguousarray(array).data)

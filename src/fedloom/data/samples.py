@@ -39,9 +39,14 @@ class Samples:
         )
 
 
+_DIGITS = re.compile(r"(\d{1,99})")
+
+
 def natural_order(name: str) -> list[str | int]:
     """A sort key that puts 2 before 10."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d{1,99})", name))]
+    parts = _DIGITS.split(name)
+    parts[1::2] = map(int, parts[1::2])
+    return parts
 
 
 def number_classes(labels: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:

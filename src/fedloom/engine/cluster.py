@@ -43,9 +43,8 @@ def _connect(execution: Execution) -> distributed.Client:
         "tls_client_cert": execution.tls_cert,
         "tls_client_key": execution.tls_key,
     }
-    security = distributed.Security(
-        **{name: file for name, file in files.items() if file}
-    )  # or Dask's own settings
+    given = {name: file for name, file in files.items() if file}
+    security: Any = distributed.Security(**given)  # what is not given comes from Dask's own settings
     if scheme == "tls" and not (security.tls_ca_file and security.tls_client_cert):
         raise Refused("A tls:// address needs --tls-ca, --tls-cert and --tls-key.")
     try:

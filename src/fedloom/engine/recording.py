@@ -110,7 +110,9 @@ def _calls_random(function: Callable[[], object]) -> bool:
     owners: set[type] = set()
     previous = sys.getprofile()
     sys.setprofile(
-        lambda _, event, callee: event == "c_call" and owners.add(type(getattr(callee, "__self__", None)))
+        lambda _, event, callee: (
+            owners.add(type(getattr(callee, "__self__", None))) if event == "c_call" else None
+        )
     )
     try:
         function()

@@ -77,7 +77,14 @@ class Tree:
         walk("", frozenset())
         return found
 
+    @functools.cached_property
+    def _extensions(self) -> set[str]:
+        return {file.rpartition(".")[2].lower() for file in self.files}
+
     def ending(self, *suffixes: str) -> list[str]:
+        ends = tuple(suffix.rpartition(".")[2] for suffix in suffixes)
+        if not any(extension.endswith(ends) for extension in self._extensions):
+            return []
         return [file for file in self.files if file.lower().endswith(suffixes)]
 
     def named(self, *suffixes: str) -> list[Path]:

@@ -5,7 +5,6 @@ lane hands the baton on while it launches graphs and waits for them, which is ne
 """
 
 import dataclasses
-import functools
 import gc
 import queue
 import threading
@@ -82,7 +81,7 @@ class Lanes:
 
     def _map(self, tasks: Iterable[Task]) -> Iterator[Done]:
         return in_order(
-            tasks, functools.partial(self._threads.submit, self._run), self._result, lambda: 2 * self.workers
+            tasks, lambda task: self._threads.submit(self._run, task), self._result, lambda: 2 * self.workers
         )
 
     def _result(self, future: Future[Done]) -> Done:
