@@ -28,7 +28,7 @@ class Algorithm:
     @property
     def schema(self) -> type[Checked]:
         """The settings that its two classes declare."""
-        return _schema((self.client, self.server))
+        return _schema(self.client, self.server)  # type: ignore[arg-type]  # a class is hashable
 
     def resolve(self, run: RunSettings) -> RunSettings:
         """`run` with this method's defaults filled in and its own settings checked."""
@@ -38,8 +38,7 @@ class Algorithm:
 
 
 @functools.cache
-def _schema(classes: tuple[type[Client], type[Server]]) -> type[Checked]:
-    client, server = classes
+def _schema(client: type[Client], server: type[Server]) -> type[Checked]:
     fields: dict[str, Any] = server.declared() | client.declared()
     return pydantic.create_model("Settings", __base__=Checked, **fields)
 
