@@ -16,6 +16,8 @@ _HOMES = {
     "experiment.hosting": "Hosts",
     "studies.sweeping": "sweep",
     "studies.verdict": "compare",
+    "parties.running": "vertical",
+    "parties.predicting": "predict_vertical",
     "results.reporting": "frame plot report",
     "results.result": "Result",
     "settings.errors": "Diverged FedloomError Refused",
@@ -34,6 +36,8 @@ if TYPE_CHECKING:
     from fedloom.experiment.using import evaluate as evaluate
     from fedloom.experiment.using import export as export
     from fedloom.experiment.using import predict as predict
+    from fedloom.parties.predicting import predict_vertical as predict_vertical
+    from fedloom.parties.running import vertical as vertical
     from fedloom.results.reporting import frame as frame
     from fedloom.results.reporting import plot as plot
     from fedloom.results.reporting import report as report

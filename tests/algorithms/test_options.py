@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 from support.checks import after, differ, same
 from support.small import blobs, small
 from torch import nn
@@ -113,8 +114,9 @@ def test_client_models_by_name(tmp_path):
         "rounds": 1,
     }
     result = small(tmp_path, **settings)
-    sizes = [(tmp_path / f"personal/{client}.safetensors").stat().st_size for client in range(4)]
-    assert sizes[0] == sizes[2] != sizes[1] == sizes[3] == (tmp_path / "model.safetensors").stat().st_size
+    files = [*(f"personal/{client}" for client in range(4)), "model"]
+    sizes = [sum(map(torch.numel, load_file(tmp_path / f"{name}.safetensors").values())) for name in files]
+    assert sizes[0] == sizes[2] != sizes[1] == sizes[3] == sizes[4]
     assert result.config["client_models"] == "cnn,dnn"
 
 

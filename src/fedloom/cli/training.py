@@ -9,6 +9,7 @@ from fedloom.cli.flags import flags, parsed, run_flags
 from fedloom.settings.run import Execution, RunSettings
 from fedloom.settings.schema import check
 from fedloom.settings.splitting import SplitSettings
+from fedloom.settings.vertical import VerticalSettings
 
 if TYPE_CHECKING:
     from fedloom.results.result import Result
@@ -47,6 +48,19 @@ def resume(folder: Path, /, *, trust_code: bool = False, **settings: Any) -> Non
         trust_code: Let the run's settings name code to run.
     """
     _conclude(fedloom.resume(folder, trust_code=trust_code, **settings))
+
+
+@flags(VerticalSettings, "Parameters")
+def vertical(config: Path | None = None, /, *, out: Path | None = None, **settings: Any) -> None:
+    """Train parties that hold different columns of the same samples, or transfer from one to another.
+
+    Args:
+        config: A settings file, such as another run's config.toml. Flags are laid on top of it.
+        out: The run's folder; by default a new one under runs/.
+    """
+    result = fedloom.vertical(config, out=out, **settings)
+    output.say(result.summary["notes"][-1])
+    output.say(f"Report: {result.path / 'report.html'}")
 
 
 def _conclude(result: "Result") -> None:
@@ -109,4 +123,4 @@ def reproduce(*, out: Path = Path("runs/paper"), **settings: Any) -> None:
     output.say(f"Report: {out / 'fedavg-cnn' / 'report.html'}")
 
 
-COMMANDS = (run, resume, split, reproduce)
+COMMANDS = (run, resume, vertical, split, reproduce)

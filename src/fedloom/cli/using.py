@@ -52,25 +52,24 @@ def predict(folder: Path, /, *paths: Path, client: str | None = None, trust_code
 
     Args:
         folder: The run's folder.
-        paths: Image files, folders of them, .npy arrays or tables of pixels.
+        paths: Image files, folders of them, .npy arrays or tables of pixels; or each party's CSV file.
         client: Use this client's personal model; a number or a name.
         trust_code: Let the run's settings name code to run.
     """
     from fedloom.results.tables import to_cell
 
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    rows = fedloom.predict(
-        folder,
-        *paths,
-        client=client,
-        trust_code=trust_code,
-        skip=lambda why: output.complain(f"Skipped {why}"),
-    )
+
+    def skip(why: str) -> None:
+        output.complain(f"Skipped {why}")
+
+    if "method" in fedloom.Result(folder.expanduser()).config and client is None:
+        rows = fedloom.predict_vertical(folder, *paths, skip=skip)
+    else:
+        rows = fedloom.predict(folder, *paths, client=client, trust_code=trust_code, skip=skip)
     for number, row in enumerate(rows):
-        writer.writerows(
-            [list(row)] * (not number)
-            + [[to_cell(row["file"]), to_cell(row["class"]), f"{row['probability']:.6f}"]]
-        )
+        cells = [f"{each:.6f}" if name == "probability" else to_cell(each) for name, each in row.items()]
+        writer.writerows([cells] if number else [list(row), cells])
 
 
 @flags(ReadSettings, "Reading", READING - {"image_size", "channels", "group_by", "client_column"})

@@ -92,7 +92,7 @@ def carry_out(
         execute = host.serve(job.builder(request.execution.engine))
         if folder is None:
             counts = {"train": job.data.counts(job.data.train), "test": job.data.counts(job.data.test)}
-            created = RunFolder.create(path or _new_folder(job), *request.prepare()[1:], counts)
+            created = RunFolder.create(path or new_folder(job.algorithm.name), *request.prepare()[1:], counts)
             folder = stack.enter_context(created)
         engine = {"device": ",".join(map(str, devices))}
         folder.facts |= {"engine": engine, "hardware": machine.describe(devices[0])}
@@ -168,8 +168,8 @@ def _differences(stored: Mapping[str, Any], config: Mapping[str, Any], job: Job)
     ]
 
 
-def _new_folder(job: Job) -> Path:
-    name = "".join(filter(str.isalnum, plain(job.algorithm.name)))
+def new_folder(method: str) -> Path:
+    name = "".join(filter(str.isalnum, plain(method)))
     stem = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     for number in itertools.count(1):
         path = Path(stem if number == 1 else f"{stem}-{number}")

@@ -54,7 +54,7 @@ def _search(path: Path, depth: int) -> Iterator[tuple[Path, str]]:
 
 def flat_settings(run: Result) -> dict[str, Any]:
     own = {f"set.{name}": value for name, value in run.config.get("set", {}).items()}
-    return {name: value for name, value in run.config.items() if name != "set"} | own
+    return {"algorithm" if k == "method" else k: v for k, v in run.config.items() if k != "set"} | own
 
 
 @dataclass(eq=False)

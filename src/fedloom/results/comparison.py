@@ -12,6 +12,7 @@ import numpy as np
 from fedloom.results import charts, pages
 from fedloom.results.collection import Arm, Source, describe, find_runs, gather, within_noise
 from fedloom.results.report import details
+from fedloom.results.result import Result
 
 DRAWN, DETAILED = 12, 24  # arms
 POINTS = 250  # per line
@@ -62,10 +63,7 @@ def write_comparison(sources: Iterable[Source], file: Path, target: float | None
         "tests": len(tests),
         "drawn": min(DRAWN, len(arms)),
         "data": sorted({str(run.summary.get("data")) for run in runs}),
-        "runs": [
-            {"status": run.status, "command": f"fedloom run {shlex.quote(str(run.path / 'config.toml'))}"}
-            for run in runs
-        ],
+        "runs": [{"status": run.status, "command": _command(run)} for run in runs],
         "notes": list(dict.fromkeys(note for run in runs for note in run.summary.get("notes") or ()))[:20],
         "specs": {
             name: charts.fitted(spec, name != "time")
@@ -76,6 +74,12 @@ def write_comparison(sources: Iterable[Source], file: Path, target: float | None
         "splits": splits,
     }
     return pages.save(file, pages.render("comparison", **content))
+
+
+def _command(run: Result) -> str:
+    return shlex.join(
+        ["fedloom", "vertical" if "method" in run.config else "run", str(run.path / "config.toml")]
+    )
 
 
 def _seconds(arm: Arm) -> dict[str, float]:

@@ -98,7 +98,7 @@ def _content(run: Result) -> dict[str, Any]:
     clients, classes = run.counts["train"].shape
     order = sorted(run.scores, key=lambda name: name != run.headline)
     return {
-        "algorithm": config.get("algorithm", "A run"),
+        "algorithm": config.get("algorithm") or config.get("method", "A run"),
         "model": config.get("model"),
         "data": summary.get("data") or config.get("data") or "the data",
         "status": run.status,

@@ -37,6 +37,12 @@ def overlay(
     stored: Mapping[str, Any], given: Mapping[str, Any], file: Path, trust_code: bool
 ) -> dict[str, Any]:
     """The settings that `file` holds, with `given` on top. Paths in the file count from its folder."""
+    if "method" in stored:
+        raise Refused(
+            f"{file} is of a vertical run, which can predict but not be resumed, loaded or exported. Repeat "
+            "it "
+            f"with: fedloom vertical {file}"
+        )
     values, given = named(stored), named(given)
     if execution := [name for name in Execution.model_fields if name in values]:
         raise Refused(f"{file} sets {execution[0]}, which is no part of an experiment. Give it as a flag.")
