@@ -15,7 +15,7 @@ from fedloom.parties.methods.boosting import Host
 from fedloom.parties.wire import Wire
 from fedloom.settings.vertical import OWN, VerticalSettings
 
-ROWS, COLUMNS = 2000, 30
+ROWS, COLUMNS, ENCRYPTED = 10_000, 30, 1000  # the rows reuse this many pairs of ciphertexts
 TWO = {"classes": "0,6", "backend": "plain"}
 ACCURACY = [
     {"method": "split-nn", "rows": 20_000, "rounds": 3},
@@ -36,7 +36,10 @@ def speed():
     import phe
 
     rng, (theirs, _) = np.random.default_rng(0), phe.generate_paillier_keypair(n_length=2048)
-    values, host = rng.uniform(-1, 1, (ROWS, 2)), Host("host", ["host"], Wire(), VerticalSettings(bins=32))
+    values, host = (
+        rng.uniform(-1, 1, (ENCRYPTED, 2)),
+        Host("host", ["host"], Wire(), VerticalSettings(bins=32)),
+    )
     host.key = key = paillier.generate(2048).public
     host.take(x := rng.normal(size=(ROWS, COLUMNS)))
     nodes = [np.ones(ROWS, int), 2 + (x[:, 0] > 0), 4 + 2 * (x[:, 0] > 0) + (x[:, 1] > 0)]
@@ -45,7 +48,7 @@ def speed():
     _, single = timed(lambda: key.encrypt(integers))
     key = host.key = paillier.generate(2048).public
     sealed, packed = timed(lambda: key.encrypt(packing.pack(key, integers, 53)[0]))
-    host.on_gradients(sealed, 106)
+    host.on_gradients(np.resize(sealed, (ROWS, 1)), 106)
     _, sums = timed(lambda: [host.left_sums(level) for level in levels])
     pairs, encrypting = timed(lambda: [[theirs.encrypt(value) for value in row] for row in integers])
 
@@ -54,12 +57,12 @@ def speed():
             for codes in host._codes:
                 bins = {}
                 for row, code in zip(rows.tolist(), codes[rows].tolist(), strict=True):
-                    g, h = pairs[row]
+                    g, h = pairs[row % ENCRYPTED]
                     bins[code] = (bins[code][0] + g, bins[code][1] + h) if code in bins else (g, h)
                 np.cumsum(np.array([bins[code] for code in sorted(bins)], object), 0)
 
     for name, other, own in (
-        (f"Encrypt {2 * ROWS:,} numbers, one by one", encrypting, single),
+        (f"Encrypt {2 * ENCRYPTED:,} numbers, one by one", encrypting, single),
         ("The same, packed in pairs", encrypting, packed),
         (f"Histograms of a tree: {ROWS:,} rows, {COLUMNS} columns", timed(histograms)[1], sums),
     ):

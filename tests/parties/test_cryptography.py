@@ -55,6 +55,7 @@ def test_arithmetic_under_encryption(rows, inner, columns, bits, seed):
     sealed, codes = key.encrypt(values), rng.integers(4, size=(rows, inner))
     assert opened(key.combine(weights, sealed)) == (weights @ values).tolist()
     assert opened(key.add(key.times(sealed, -3), sealed)) == (-2 * values).tolist()
+    assert opened(key.negate(sealed)) == (-values).tolist()
     expected = [[values[code <= k].sum(0).tolist() for k in range(3)] for code in codes]
     assert opened(key.running_sums(codes, sealed, 3)) == expected
     assert opened(key.refresh(sealed)) == values.tolist() and (key.refresh(sealed) != sealed).all()

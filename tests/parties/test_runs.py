@@ -37,9 +37,9 @@ def parts(run):
 def as_a_spreadsheet(name, text):
     header, *lines = (line.split(",") for line in text.splitlines())
     for line in lines if name == "bank" else []:
-        line[0] = line[0].zfill(3)
+        line[0] = line[0].zfill(3) + ".0" * (int(line[0]) % 2)
     lines = [";".join(line).replace(".", ",") + ";" for line in [header, *lines[7:], *lines[:7]]]
-    return "\ufeff" + "\r\n".join(lines) + "\r\n;;;;\r\n"
+    return "\ufeffCustomers;;;;\r\n" + "\r\n".join(lines) + "\r\n;;;;\r\n"
 
 
 @pytest.mark.parametrize("method", ["logistic", "transfer"])
@@ -80,6 +80,11 @@ def test_ids_that_differ_only_in_zeros_stay_apart(tmp_path):
         (lambda text: text.replace("label", "z"), {}, "--label-column"),
         (lambda text: text.replace("id", "z"), {}, "--id-column"),
         (lambda text: "", {}, "no rows"),
+        (
+            lambda _: "id;a;b;label\n" + "".join(f"{i};4.00{i % 9};1,5;{i % 2}\n" for i in range(40)),
+            {},
+            "may hold thousands",
+        ),
         (str, {"method": "svm"}, "three or more"),
         (str, {"batch_size": 5}, "could solve its gradient"),
         (str, {"method": "transfer", "overlap": 4}, "could solve its gradient"),

@@ -1,4 +1,4 @@
-"""Worker processes on this machine, one thread each. They talk through pipes and open no port."""
+"""Worker processes on this machine, one thread each. They use pipes and files, and open no port."""
 
 import functools
 import os
@@ -9,10 +9,12 @@ import sys
 import tempfile
 import threading
 import time
+import uuid
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future
 from pathlib import Path
+from typing import Any
 
 import loky
 import psutil
@@ -20,9 +22,10 @@ import torch
 
 from fedloom.core.tasks import Done, Site, Task
 from fedloom.engine.executors import Build, Executor
-from fedloom.engine.shipping import in_files, pack, unpack
+from fedloom.engine.shipping import LARGE_BYTES, in_files, pack, unpack
 from fedloom.settings.errors import FedloomError
 
+Parcel = bytes | Path
 MAX_DEATHS = 3  # in a row, with no task finished in between
 WINDOW = 4  # tasks in flight per worker
 _ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1") | {
@@ -53,35 +56,37 @@ class Pool:
         return functools.partial(self._map, str(job))
 
     def _map(self, job: str, tasks: Iterable[Task]) -> Iterator[Done]:
-        flying: deque[tuple[bytes, Future[bytes]]] = deque()
+        flying: deque[tuple[Parcel, Future[Parcel]]] = deque()
         for task in tasks:
-            packed = pack(task)
+            packed = _post(job, task)
             flying.append((packed, self._submit(job, packed)))
             if len(flying) >= WINDOW * self.workers:
                 yield self._oldest(job, flying)
         while flying:
             yield self._oldest(job, flying)
 
-    def _submit(self, job: str, task: bytes) -> Future[bytes]:
+    def _submit(self, job: str, task: Parcel) -> Future[Parcel]:
         try:
             return self._processes.submit(_work, job, task)
         except BrokenExecutor as error:
-            failed: Future[bytes] = Future()
+            failed: Future[Parcel] = Future()
             failed.set_exception(error)
             return failed
 
-    def _oldest(self, job: str, flying: deque[tuple[bytes, Future[bytes]]]) -> Done:
+    def _oldest(self, job: str, flying: deque[tuple[Parcel, Future[Parcel]]]) -> Done:
         """A death fails every task in flight. Tasks are pure, so they simply run again."""
         for deaths in range(1, MAX_DEATHS + 1):
             try:
-                done = unpack(flying[0][1].result())
+                done = _open(result := flying[0][1].result())
             except BrokenExecutor:
                 self._processes.shutdown(kill_workers=True)
                 self._start()
                 for index, (task, _) in enumerate(list(flying) if deaths < MAX_DEATHS else ()):
                     flying[index] = task, self._submit(job, task)
             else:
-                flying.popleft()
+                for parcel in (flying.popleft()[0], result):
+                    if isinstance(parcel, Path):
+                        parcel.unlink()
                 return done
         raise FedloomError(
             f"A worker process died {MAX_DEATHS} times in a row. The usual cause is too little memory; a "
@@ -116,5 +121,21 @@ def _site(job: str) -> Site:
     return unpack(build)(torch.device("cpu"))
 
 
-def _work(job: str, task: bytes) -> bytes:
-    return pack(_site(job)(unpack(task)))
+def _post(job: str, value: Task | Done) -> Parcel:
+    """A pipe moves a model several times slower than a file that stays in the system's cache."""
+    if len(packed := pack(value)) > LARGE_BYTES:
+        path = Path(job, uuid.uuid4().hex)
+        try:
+            path.write_bytes(packed)
+            return path
+        except OSError:  # no room
+            path.unlink(missing_ok=True)
+    return packed
+
+
+def _open(parcel: Parcel) -> Any:
+    return unpack(parcel.read_bytes() if isinstance(parcel, Path) else parcel)
+
+
+def _work(job: str, task: Parcel) -> Parcel:
+    return _post(job, _site(job)(_open(task)))

@@ -23,7 +23,7 @@ from fedloom.settings.errors import Diverged
 
 Row = dict[str, Any]
 TRAIN_PARTS = 16  # fixed, as the order of a sum must not depend on the number of workers
-TASK_BYTES = 64 << 20  # of the models that one task carries
+TASK_BYTES = 28 << 20  # of the models that one task carries
 
 
 class States(Protocol):

@@ -5,9 +5,10 @@ of half the key's length. A table of its powers makes that 128 multiplications f
 """
 
 import functools
+import itertools
 import math
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,6 +52,9 @@ class Plain:
 
     def add(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return a + b
+
+    def negate(self, sealed: np.ndarray) -> np.ndarray:
+        return -sealed
 
     def times(self, sealed: np.ndarray, factor: int) -> np.ndarray:
         return sealed * factor
@@ -123,8 +127,17 @@ class Public(Plain):
             sealed.append(self.seal(value, noise))
         return objects(sealed)
 
-    def add(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    def add(self, a: Any, b: Any) -> Any:
         return a * b % self.square
+
+    def negate(self, sealed: np.ndarray) -> np.ndarray:
+        """Montgomery's trick: one inversion for all."""
+        products, result = list(itertools.accumulate(sealed.flat, self.add, initial=mpz(1))), sealed.copy()
+        inverse = gmpy2.invert(products[-1], self.square)
+        for index in reversed(range(sealed.size)):
+            result.flat[index] = self.add(inverse, products[index])
+            inverse = self.add(inverse, sealed.flat[index])
+        return result
 
     def times(self, sealed: np.ndarray, factor: int) -> np.ndarray:
         raised = [gmpy2.powmod(each, factor, self.square) for each in sealed.flat]
@@ -157,16 +170,23 @@ class Public(Plain):
         return _shared(self._running_sums, codes, self._cost(codes.size * sealed.shape[1]), sealed, count)
 
     def _running_sums(self, codes: np.ndarray, sealed: np.ndarray, count: int) -> np.ndarray:
-        square, sums = self.square, np.empty((len(codes), count, sealed.shape[1]), object)
-        for own, code in zip(sums, codes, strict=True):
-            order, ends = code.argsort(), np.bincount(code, minlength=count)[:count].cumsum().tolist()
-            for index, column in enumerate(sealed[order].T.tolist()):
-                total = mpz(1)
-                for number, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
-                    for each in column[start:end]:
-                        total = total * each % square
-                    own[number, index] = total
+        """Two rows of codes at a time: each ciphertext joins one cell of their table, and not two bins."""
+        sums = np.empty((len(codes), count, sealed.shape[1]), object)
+        for start, index in itertools.product(range(0, len(codes), 2), range(sealed.shape[1])):
+            pair = codes[start : start + 2].tolist()
+            cells = self._totals(zip(*pair, strict=True), sealed[:, index])
+            for place in range(len(pair)):
+                bins = self._totals((cell[place] for cell in cells), cells.values())
+                totals = itertools.accumulate((bins.get(code, mpz(1)) for code in range(count)), self.add)
+                sums[start + place, :, index] = list(totals)
         return sums
+
+    def _totals(self, keys: Iterable[Any], sealed: Iterable[int]) -> dict[Any, int]:
+        totals: dict[Any, int] = {}
+        square = self.square
+        for key, each in zip(keys, sealed, strict=True):
+            totals[key] = totals[key] * each % square if key in totals else each
+        return totals
 
     def join(self, sealed: np.ndarray, bits: int) -> np.ndarray:
         return _shared(functools.partial(Plain.join, self), sealed, self._cost(sealed.size * bits), bits)

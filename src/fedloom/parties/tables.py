@@ -32,7 +32,8 @@ class Table:
         if not path.is_file():
             raise Refused(f"There is no file {path}.")
         rows, kept, lines = columns.rows(path), [], []
-        header = [text(name) for name in next(rows, (0, []))[1]]
+        first = next((row for _, row in rows if sum(map(bool, row)) > 1), [])  # below any title
+        header = [text(name) for name in first]
         if twice := [name for name, count in Counter(header).items() if name and count > 1]:
             raise Refused(f"{path} has two columns named {twice[0]!r}. Rename one.")
         for line, row in rows:
@@ -47,7 +48,7 @@ class Table:
         if not kept:
             raise Refused(f"{path} has no rows. It needs a header, and a row per id.")
         named = zip(header, np.array(kept, object).T, strict=True)
-        return cls(path, {name: cells for name, cells in named if name}, np.array(lines))
+        return cls(path, {name: cells for name, cells in named if name and cells.any()}, np.array(lines))
 
     def column(self, given: str | None, usual: Sequence[str]) -> str | None:
         found = columns.find(list(self.cells), given, usual)
@@ -77,6 +78,11 @@ class Table:
                 raise self._refuse(
                     name, commas[0], "may hold decimals or thousands. Save it with decimal points only"
                 )
+        grouped = [row for row, cell in zip(rows, cells, strict=True) if "." in cell]
+        if grouped and all(_THOUSANDS.fullmatch(self.cells[name][row].replace(".", ",")) for row in grouped):
+            for own in self.cells.values():
+                if any("," in cell and _NUMBER.fullmatch(cell) for cell in own):
+                    raise self._refuse(name, grouped[0], "may hold thousands. Save it with no such points")
         return np.array([float(cell.replace(",", ".")) for cell in cells])
 
     def layout(self, names: Sequence[str], rows: np.ndarray) -> Layout:
@@ -107,7 +113,8 @@ class Table:
 def take_ids(tables: Sequence[Table], given: str | None) -> tuple[list[list[str]], list[str]]:
     """Remove each table's id column, and return its ids; and the first table's as they were typed.
 
-    Spreadsheets drop leading zeros, so 007 is 7, unless some file holds both.
+    Spreadsheets drop leading zeros, and pandas adds a point. So 007 and 7.0 are 7, unless some file holds
+    both.
     """
     typed = []
     for table in tables:
@@ -118,5 +125,5 @@ def take_ids(tables: Sequence[Table], given: str | None) -> tuple[list[list[str]
         for id in (id for id, count in Counter(ids).items() if count > 1):
             lines = ", ".join(map(str, table.lines[np.array(ids) == id][:5]))
             raise Refused(f"{table.path} has the duplicate id {id!r}, on lines {lines}. Keep one row per id.")
-    short = [[re.sub(r"^0+(?=\d+$)", "", id) for id in ids] for ids in typed]
+    short = [[re.sub(r"^0*(\d+)([.,]0)?$", r"\1", id) for id in ids] for ids in typed]
     return short if all(len(set(ids)) == len(ids) for ids in short) else typed, typed[0]

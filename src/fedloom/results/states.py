@@ -16,7 +16,7 @@ from fedloom.results import files
 from fedloom.results.logs import Log
 from fedloom.results.packs import Flat, read_pack, snapshot, write_pack
 
-STATE_BUDGET = 1 << 30
+STATE_BUDGET = 256 << 20  # the system caches the files of the rest, in memory that it can take back
 # Small states share a file and its sync; past these sizes, sharing would only slow the reading of one.
 PACK_BYTES = 4 << 20
 PACK_CLIENTS = 64

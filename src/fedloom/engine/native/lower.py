@@ -11,6 +11,7 @@ from torch.fx.node import map_arg
 
 from fedloom.engine.native import convolutions, pointwise, products  # noqa: F401  (they add the rules)
 from fedloom.engine.native.builder import RULES, Builder
+from fedloom.engine.native.dropout import drawing
 from fedloom.engine.native.operations import Fallback
 from fedloom.engine.native.values import KINDS, Expression, Formula, Unsupported, View, fresh, like
 
@@ -85,9 +86,7 @@ def _fall_back(b: Builder, node: Any, values: dict[Node, Any]) -> Any:
         return b.constant(target(*node.args, **node.kwargs))
     if target == aten.bernoulli.p:  # dropout: draw straight into the mask
         mask = like(node.args[0].meta["val"])
-        b.add(
-            Fallback(Tensor.bernoulli_, [mask, *node.args[1:]], node.kwargs, [mask], "bernoulli", random=True)
-        )
+        b.add(Fallback(drawing(), [mask, *node.args[1:]], node.kwargs, [mask], "bernoulli", random=True))
         return mask
     if not all(each is None or isinstance(each, Tensor) for each in _tensors(node)):
         raise Unsupported(f"{target} returns a Python value")

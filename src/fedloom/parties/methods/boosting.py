@@ -40,7 +40,7 @@ class Host(Party):
         ]
 
     def _subtract(self, whole: np.ndarray, part: np.ndarray) -> np.ndarray:
-        return self.key.add(whole, self.key.times(part, -1))
+        return self.key.add(whole, self.key.negate(part))
 
     def left_sums(self, level: Level) -> Level:
         """For each node and candidate. The larger of two siblings is their parent less the smaller."""
