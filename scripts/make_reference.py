@@ -7,6 +7,7 @@ from typing import Literal, get_args, get_origin
 
 from fedloom.core.algorithm import REGISTRY
 from fedloom.experiment import listing
+from fedloom.settings.conditions import GROUPS
 from fedloom.settings.model import ModelSettings
 from fedloom.settings.reading import ReadSettings
 from fedloom.settings.run import Execution, RunSettings
@@ -37,7 +38,9 @@ def algorithms():
         "test, with numbers worked by hand or an identity with another method. "
         "[Speed](speed.md#every-algorithm)",
         "has what each learns and costs on Fashion-MNIST.\n",
-        "w is the global model, θ a client's, ℓ the loss on a batch and η the learning rate.\n",
+        "w is the global model, θ a client's, ℓ the loss on a batch and η the learning rate. The stages",
+        "are those of [privacy](privacy.md), [secure aggregation](secure-aggregation.md), [robust rules](faults.md)",
+        "and [compression](network.md) that a method can be combined with.\n",
         "| Family | Methods |\n|---|---|",
     ]
     for family in dict.fromkeys(each["family"] for each in entries):
@@ -48,7 +51,8 @@ def algorithms():
         defaults = "".join(
             f" Default: `--{name.replace('_', '-')} {value}`." for name, value in each["defaults"].items()
         )
-        lines.append(f"Clients' models: {MIXED[each['client_models']]}.{defaults}")
+        stages = ", ".join(f"`{stage}`" for stage in each["stages"]) or "none"
+        lines.append(f"Clients' models: {MIXED[each['client_models']]}. Stages: {stages}.{defaults}")
         lines += ["\n| Setting | Default | Meaning |\n|---|---|---|"] * bool(each["settings"])
         lines += [
             f"| `{name}` | {shown(s['default'])} | {s['description']} |"
@@ -65,11 +69,9 @@ def settings():
         "file",
         "cannot hold them.",
     ]
-    titles = ["Reading data", "Splitting", "Model", "Training and scoring", "Execution"]
+    groups = {ReadSettings: "Reading data", SplitSettings: "Splitting", ModelSettings: "Model", **GROUPS}
     seen = set()
-    for title, schema in zip(
-        titles, [ReadSettings, SplitSettings, ModelSettings, RunSettings, Execution], strict=True
-    ):
+    for schema, title in (groups | {RunSettings: "Training and scoring", Execution: "Execution"}).items():
         lines.append(f"\n## {title}\n\n| Setting | Default | Meaning |\n|---|---|---|")
         for name, field in schema.model_fields.items():
             choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()

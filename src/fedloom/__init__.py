@@ -13,6 +13,7 @@ _HOMES = {
     "experiment.reproduce": "reproduce",
     "experiment.trained": "load",
     "experiment.using": "evaluate export predict",
+    "experiment.auditing": "audit",
     "experiment.hosting": "Hosts",
     "studies.sweeping": "sweep",
     "studies.verdict": "compare",
@@ -21,13 +22,14 @@ _HOMES = {
     "results.reporting": "frame plot report",
     "results.result": "Result",
     "settings.errors": "Diverged FedloomError Refused",
-    "core.api": "Algorithm Batch Client Context Field Grad Hooks Inbox Message Network Output Part "
-    "Server State Visit Weights Work register setting",
+    "core.api": "Algorithm AsyncServer Batch Client Context Field Grad Hooks Inbox Message Network "
+    "Output Part Server State Visit Weights Work register setting",
 }
 _HOME = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 if TYPE_CHECKING:
     from fedloom.core.api import *  # noqa: F403
+    from fedloom.experiment.auditing import audit as audit
     from fedloom.experiment.hosting import Hosts as Hosts
     from fedloom.experiment.reproduce import reproduce as reproduce
     from fedloom.experiment.running import resume as resume

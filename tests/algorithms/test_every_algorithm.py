@@ -3,10 +3,11 @@ import pytest
 from fedloom.experiment import listing
 from fedloom.testing import AlgorithmSuite
 
-pytestmark = pytest.mark.filterwarnings("ignore:The model has no BatchNorm")
+pytestmark = pytest.mark.filterwarnings("ignore:The model has no BatchNorm", "ignore:FedSel will")
 
 
 class TestBuiltIn(AlgorithmSuite):
     @pytest.fixture(autouse=True, params=[each["name"] for each in listing.algorithms()])
     def each_algorithm(self, request):
         self.algorithm = request.param
+        self.settings = {"set": {"reports": 9}, "join": 0.75} if request.param == "fedsel" else {}

@@ -137,7 +137,7 @@ def test_images_from_the_command_line(tmp_path, capsys, flags):
     assert 0 < result.summary["alone_test_accuracy"] <= 1 and 0 < result.summary["pooled_test_accuracy"] <= 1
     with (run / "messages.csv").open() as file:
         sent = sum(int(row["bytes"]) for row in csv.DictReader(file) if row["phase"] != "scoring")
-    assert sent == result.summary["bytes_sent"] == result.costs[max(result.costs)][0]
+    assert sent == result.summary["bytes_sent"] == result.costs[max(result.costs)]["bytes"]
     np.testing.assert_equal(parts(fedloom.vertical(run, out=tmp_path / "again", **QUIET)), parts(result))
     assert "fedloom vertical" in fedloom.report(run, out=tmp_path / "page.html").read_text("utf-8")
     with pytest.raises(fedloom.Refused, match="vertical run"):

@@ -36,6 +36,9 @@ class Mutual(fl.Client):
         personal = fl.Work(weights=state.private.only(self.net.names))
         return {"global": fl.Work(weights=message.weights), "personal": personal}
 
+    def exposed(self, work: fl.Work, batch: fl.Batch) -> Tensor:
+        return self.mentee(work.weights, batch.x).logits
+
     def predict(self, work: fl.Work, batch: fl.Batch) -> Tensor:
         net = self.net if self.net.names <= set(work.weights) else self.mentee
         return net(work.weights, batch.x, train=work.training).logits

@@ -42,4 +42,6 @@ class Apfl(fl.Client):
         return {"global": fl.Work(weights=message.weights), "personal": fl.Work(weights=personal)}
 
 
-fl.register("apfl", Apfl, family="personal model", paper="Deng, Kamani and Mahdavi, arXiv 2020")
+fl.register(
+    "apfl", Apfl, family="personal model", paper="Deng, Kamani and Mahdavi, arXiv 2020", privacy=("client",)
+)

@@ -89,4 +89,11 @@ class AppleServer(fl.Server):
         return fl.State(cores=state.cores | inbox.core)
 
 
-fl.register("apple", Apple, AppleServer, family="personal aggregation", paper="Luo and Wu, IJCAI 2022")
+fl.register(
+    "apple",
+    Apple,
+    AppleServer,
+    family="personal aggregation",
+    paper="Luo and Wu, IJCAI 2022",
+    privacy=("sample",),
+)

@@ -12,6 +12,10 @@ class Ditto(fl.Client):
     lam: float = fl.setting(0.1, "Pull of the personal model towards the global one.", ge=0)
     personal_epochs: int | None = fl.setting(None, "Epochs of the personal model; by default epochs.", ge=1)
 
+    @property
+    def passes(self) -> int:
+        return self.run.epochs + (self.personal_epochs or self.run.epochs)
+
     def init(self, message: fl.Message, ctx: fl.Visit) -> fl.State:
         return fl.State(personal=message.weights)
 
@@ -33,4 +37,6 @@ class Ditto(fl.Client):
         return {"global": fl.Work(weights=message.weights), "personal": fl.Work(weights=state.personal)}
 
 
-fl.register("ditto", Ditto, family="personal model", paper="Li et al., ICML 2021")
+fl.register(
+    "ditto", Ditto, family="personal model", paper="Li et al., ICML 2021", privacy=("client", "sample")
+)

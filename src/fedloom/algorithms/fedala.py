@@ -74,4 +74,6 @@ class FedAla(fl.Client):
         return {"global": fl.Work(weights=message.weights), "personal": fl.Work(weights=personal)}
 
 
-fl.register("fedala", FedAla, family="personal aggregation", paper="Zhang et al., AAAI 2023")
+fl.register(
+    "fedala", FedAla, family="personal aggregation", paper="Zhang et al., AAAI 2023", privacy=("client",)
+)

@@ -21,7 +21,7 @@ from fedloom.core import api as fl
 
 class FedAmp(Local):
     mixed = "no"
-    uploads = {"weights": fl.Field("update", "each")}
+    uploads = {"weights": fl.Field("statistic", "each")}
 
     def shared(self) -> Collection[str]:
         return set(self.initial.params)
@@ -73,4 +73,11 @@ class FedAmpServer(fl.Server):
         return state
 
 
-fl.register("fedamp", FedAmp, FedAmpServer, family="personal aggregation", paper="Huang et al., AAAI 2021")
+fl.register(
+    "fedamp",
+    FedAmp,
+    FedAmpServer,
+    family="personal aggregation",
+    paper="Huang et al., AAAI 2021",
+    privacy=("sample",),
+)

@@ -7,4 +7,4 @@ The base classes already do exactly this.
 
 from fedloom.core import api as fl
 
-fl.register("fedavg", family="global", paper="McMahan et al., AISTATS 2017")
+fl.register("fedavg", family="global", paper="McMahan et al., AISTATS 2017", privacy=("client", "sample"))

@@ -20,4 +20,10 @@ class FedAvgMServer(fl.Server):
         return fl.State(weights=weights | inbox.weights.buffers, velocity=velocity)
 
 
-fl.register("fedavgm", server=FedAvgMServer, family="server optimiser", paper="Hsu, Qi and Brown, arXiv 2019")
+fl.register(
+    "fedavgm",
+    server=FedAvgMServer,
+    family="server optimiser",
+    paper="Hsu, Qi and Brown, arXiv 2019",
+    privacy=("client", "sample"),
+)

@@ -43,4 +43,5 @@ fl.register(
     family="split model",
     paper="Oh, Kim and Yun, ICLR 2022",
     defaults={"finetune_epochs": 5},
+    privacy=("client", "sample"),
 )

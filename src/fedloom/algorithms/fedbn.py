@@ -50,4 +50,4 @@ class FedBn(fl.Client):
         return work.replace(sums=sums, seen=work.seen + len(batch.y))
 
 
-fl.register("fedbn", FedBn, family="split model", paper="Li et al., ICLR 2021")
+fl.register("fedbn", FedBn, family="split model", paper="Li et al., ICLR 2021", privacy=("client",))

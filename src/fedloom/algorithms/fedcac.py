@@ -87,4 +87,11 @@ class FedCacServer(fl.Server):
         return alone | (overlap >= mean + round / self.beta * (most - mean) - 1e-12)
 
 
-fl.register("fedcac", FedCac, FedCacServer, family="personal aggregation", paper="Wu et al., ICCV 2023")
+fl.register(
+    "fedcac",
+    FedCac,
+    FedCacServer,
+    family="personal aggregation",
+    paper="Wu et al., ICCV 2023",
+    privacy=("sample",),
+)

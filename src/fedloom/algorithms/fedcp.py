@@ -55,4 +55,4 @@ class FedCp(fl.Client):
         return fl.Message(weights=work.weights | (work.global_head + work.weights) / 2)
 
 
-fl.register("fedcp", FedCp, family="split model", paper="Zhang et al., KDD 2023")
+fl.register("fedcp", FedCp, family="split model", paper="Zhang et al., KDD 2023", privacy=("client",))

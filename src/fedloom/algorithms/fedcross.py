@@ -27,8 +27,10 @@ class FedCrossServer(fl.Server):
     warmup: int = fl.setting(0, "Rounds at first in which every model becomes the plain mean.", ge=0)
 
     def check(self) -> None:
-        if self.run.join_varies:
-            raise fl.Refused("FedCross keeps one model per selected client. Leave join_varies out.")
+        if self.run.join_varies or self.run.over_select > 1:
+            raise fl.Refused(
+                "FedCross keeps one model per selected client. Leave out join_varies and over_select."
+            )
         self.needs_pairs(self.run.join * self.run.clients)
 
     def init(self, weights: fl.Weights, census: dict[int, fl.Message], ctx: fl.Context) -> fl.State:
@@ -66,4 +68,6 @@ class FedCrossServer(fl.Server):
         return scores.fill_diagonal_(-math.inf).argmax(1).tolist()
 
 
-fl.register("fedcross", FedCross, FedCrossServer, family="global", paper="Hu et al., ICDE 2024")
+fl.register(
+    "fedcross", FedCross, FedCrossServer, family="global", paper="Hu et al., ICDE 2024", privacy=("sample",)
+)

@@ -42,4 +42,6 @@ class FedDynServer(Settings, fl.Server):
         return fl.State(weights=inbox.weights - slope / self.alpha, slope=slope)
 
 
-fl.register("feddyn", FedDyn, FedDynServer, family="global", paper="Acar et al., ICLR 2021")
+fl.register(
+    "feddyn", FedDyn, FedDynServer, family="global", paper="Acar et al., ICLR 2021", privacy=("sample",)
+)

@@ -9,6 +9,8 @@ times, random ones.
 Departure: a client with a single sample both validates and trains on it.
 """
 
+from collections.abc import Collection
+
 import numpy as np
 import torch
 
@@ -21,7 +23,7 @@ VALIDATION = 0.2
 
 class FedFomo(Local):
     mixed = "no"
-    uploads = {"weights": fl.Field("update", "each"), "scores": fl.Field("statistic", "each")}
+    uploads = {"weights": fl.Field("statistic", "each"), "scores": fl.Field("statistic", "each")}
 
     def receive(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> fl.Work:
         order = ctx.rng("validation", every_round=True).permutation(ctx.samples)
@@ -46,6 +48,9 @@ class FedFomo(Local):
     def train(self, work: fl.Work, ctx: fl.Visit) -> fl.Work:
         trained = ctx.fit(fl.Work(weights=work.weights), rows=np.array(work.rows))
         return trained.replace(start=work.weights, scores=work.scores)
+
+    def uploaded(self) -> Collection[str]:
+        return self.net.names
 
     def upload(self, work: fl.Work, ctx: fl.Visit) -> fl.Message:
         return fl.Message(weights=work.weights, scores=work.scores)

@@ -51,6 +51,9 @@ class FedGc(fl.Client):
     def train(self, work: fl.Work, ctx: fl.Visit) -> fl.Work:
         return ctx.fit(work, trainable=self.net.names.difference(self.net.linear_head[1:]))
 
+    def uploaded(self) -> Collection[str]:
+        return self.net.names
+
     def upload(self, work: fl.Work, ctx: fl.Visit) -> fl.Message:
         return super().upload(work, ctx).replace(rows=work.weights[self.net.linear_head[0]][work.held])
 

@@ -26,6 +26,9 @@ class FedGh(Local):
     def shared(self) -> Collection[str]:
         return self.net.head_names
 
+    def uploaded(self) -> Collection[str]:
+        return ()
+
     def upload(self, work: fl.Work, ctx: fl.Visit) -> fl.Message:
         (labels,) = ctx.counts.nonzero().T
         return fl.Message(prototypes=(prototypes(ctx.sweep(work).features, ctx).rows[labels], labels))

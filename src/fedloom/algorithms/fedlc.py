@@ -22,4 +22,4 @@ class FedLc(fl.Client):
         return self.net.criterion(output.logits - work.shifts, batch.y)
 
 
-fl.register("fedlc", FedLc, family="global", paper="Zhang et al., ICML 2022")
+fl.register("fedlc", FedLc, family="global", paper="Zhang et al., ICML 2022", privacy=("client",))

@@ -19,7 +19,7 @@ class FedMtl(Local):
     shrink: float = fl.setting(0.0, "Pull towards zero.", ge=0)
 
     mixed = "no"
-    uploads = {"weights": fl.Field("update", "each")}
+    uploads = {"weights": fl.Field("statistic", "each")}
 
     def shared(self) -> Collection[str]:
         return self.net.names
@@ -40,4 +40,11 @@ class FedMtlServer(fl.Server):
         return fl.State(weights=mean(models.values()), models=models)
 
 
-fl.register("fedmtl", FedMtl, FedMtlServer, family="personal model", paper="Smith et al., NeurIPS 2017")
+fl.register(
+    "fedmtl",
+    FedMtl,
+    FedMtlServer,
+    family="personal model",
+    paper="Smith et al., NeurIPS 2017",
+    privacy=("sample",),
+)

@@ -30,4 +30,6 @@ class FedNovaServer(fl.Server):
         )
 
 
-fl.register("fednova", FedNova, FedNovaServer, family="global", paper="Wang et al., NeurIPS 2020")
+fl.register(
+    "fednova", FedNova, FedNovaServer, family="global", paper="Wang et al., NeurIPS 2020", privacy=("sample",)
+)

@@ -44,6 +44,16 @@ class FedYogiServer(FedAdamServer):
 
 
 PAPER = "Reddi et al., ICLR 2021"
-fl.register("fedadagrad", server=FedAdagradServer, family="server optimiser", paper=PAPER)
-fl.register("fedadam", server=FedAdamServer, family="server optimiser", paper=PAPER)
-fl.register("fedyogi", server=FedYogiServer, family="server optimiser", paper=PAPER)
+fl.register(
+    "fedadagrad",
+    server=FedAdagradServer,
+    family="server optimiser",
+    paper=PAPER,
+    privacy=("client", "sample"),
+)
+fl.register(
+    "fedadam", server=FedAdamServer, family="server optimiser", paper=PAPER, privacy=("client", "sample")
+)
+fl.register(
+    "fedyogi", server=FedYogiServer, family="server optimiser", paper=PAPER, privacy=("client", "sample")
+)

@@ -50,6 +50,9 @@ class FedPac(fl.Client):
     def aligned(self, output: fl.Output, batch: fl.Batch, work: fl.Work) -> Tensor:
         return self.loss(output, batch, work) + self.lam * pull(output.features, batch.y, work.prototypes)
 
+    def uploaded(self) -> Collection[str]:
+        return self.net.names
+
     def upload(self, work: fl.Work, ctx: fl.Visit) -> fl.Message:
         return fl.Message(
             weights=work.weights.only(self.shared()),

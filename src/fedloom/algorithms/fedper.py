@@ -20,4 +20,10 @@ class FedPer(fl.Client):
         return self.net.names - self.net.last_layers(self.layers)
 
 
-fl.register("fedper", FedPer, family="split model", paper="Arivazhagan et al., arXiv 2019")
+fl.register(
+    "fedper",
+    FedPer,
+    family="split model",
+    paper="Arivazhagan et al., arXiv 2019",
+    privacy=("client", "sample"),
+)

@@ -45,4 +45,4 @@ class FedPhp(fl.Client):
         return {"global": fl.Work(weights=message.weights), "personal": fl.Work(weights=state.inherited)}
 
 
-fl.register("fedphp", FedPhp, family="personal model", paper="Li et al., ECML PKDD 2021")
+fl.register("fedphp", FedPhp, family="personal model", paper="Li et al., ECML PKDD 2021", privacy=("client",))

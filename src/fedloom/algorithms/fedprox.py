@@ -17,4 +17,4 @@ class FedProx(fl.Client):
         return grads + self.mu * (work.weights - work.anchor)
 
 
-fl.register("fedprox", FedProx, family="global", paper="Li et al., MLSys 2020")
+fl.register("fedprox", FedProx, family="global", paper="Li et al., MLSys 2020", privacy=("client", "sample"))

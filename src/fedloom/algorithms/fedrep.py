@@ -13,9 +13,15 @@ from fedloom.core import api as fl
 class FedRep(FedPer):
     head_epochs: int = fl.setting(1, "Epochs of the head.", ge=0)
 
+    @property
+    def passes(self) -> int:
+        return self.head_epochs + self.run.epochs
+
     def train(self, work: fl.Work, ctx: fl.Visit) -> fl.Work:
         work = ctx.fit(work, trainable=self.net.last_layers(self.layers), epochs=self.head_epochs)
         return ctx.fit(work, trainable=self.shared())
 
 
-fl.register("fedrep", FedRep, family="split model", paper="Collins et al., ICML 2021")
+fl.register(
+    "fedrep", FedRep, family="split model", paper="Collins et al., ICML 2021", privacy=("client", "sample")
+)

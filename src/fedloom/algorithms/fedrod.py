@@ -49,4 +49,4 @@ class FedRod(fl.Client):
         return output.logits + self.own_head(work.weights, output.features)
 
 
-fl.register("fedrod", FedRod, family="split model", paper="Chen and Chao, ICLR 2022")
+fl.register("fedrod", FedRod, family="split model", paper="Chen and Chao, ICLR 2022", privacy=("client",))

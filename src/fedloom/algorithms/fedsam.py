@@ -17,4 +17,4 @@ class FedSam(fl.Client):
         return self.descend(work, grads)
 
 
-fl.register("fedsam", FedSam, family="global", paper="Qu et al., ICML 2022")
+fl.register("fedsam", FedSam, family="global", paper="Qu et al., ICML 2022", privacy=("client",))

@@ -13,13 +13,24 @@ class FedSgd(fl.Client):
     def check(self) -> None:
         self.needs_sgd()
 
-    def train(self, work: fl.Work, ctx: fl.Visit) -> fl.Work:
+    def full_gradient(self, work: fl.Work, ctx: fl.Visit) -> fl.Work:
         work = ctx.fit(work.replace(total=work.weights.zeros()), epochs=1)
-        return self.descend(work.replace(lr=ctx.lr, optimizer=None), work.total / ctx.samples)
+        return work.replace(total=work.total / ctx.samples)
+
+    def train(self, work: fl.Work, ctx: fl.Visit) -> fl.Work:
+        work = self.full_gradient(work, ctx)
+        return self.descend(work.replace(lr=ctx.lr, optimizer=None), work.total)
 
     def step(self, work: fl.Work, batch: fl.Batch, grad: fl.Grad) -> fl.Work:
         grads, work = grad(work, batch)
         return work.replace(total=work.total + len(batch.y) * grads)
 
 
-fl.register("fedsgd", FedSgd, family="baseline", paper="McMahan et al., AISTATS 2017", defaults={"lr": 0.1})
+fl.register(
+    "fedsgd",
+    FedSgd,
+    family="baseline",
+    paper="McMahan et al., AISTATS 2017",
+    defaults={"lr": 0.1},
+    privacy=("client",),
+)

@@ -30,4 +30,4 @@ class Fml(Mutual):
         return self.clipped(grads, self.clip)
 
 
-fl.register("fml", Fml, family="distillation", paper="Shen et al., arXiv 2020")
+fl.register("fml", Fml, family="distillation", paper="Shen et al., arXiv 2020", privacy=("sample",))

@@ -63,4 +63,4 @@ class Gpfl(fl.Client):
         return grads + self.mu * work.weights.without(self.net.names)
 
 
-fl.register("gpfl", Gpfl, family="split model", paper="Zhang et al., ICCV 2023")
+fl.register("gpfl", Gpfl, family="split model", paper="Zhang et al., ICCV 2023", privacy=("client",))

@@ -24,6 +24,10 @@ class LgFedAvg(Settings, fl.Client):
     def check(self) -> None:
         if self.warmup and self.net is not self.common:
             raise fl.Refused("The warm-up needs the same model on every client. Set warmup=0.")
+        if self.warmup and self.run.changes_updates:
+            raise fl.Refused(
+                "The warm-up uploads weights that were never sent, so they are no update. Set warmup=0."
+            )
 
     def shared(self) -> Collection[str]:
         return self.net.last_layers(self.layers)
@@ -49,4 +53,11 @@ class LgFedAvgServer(Settings, fl.Server):
         )
 
 
-fl.register("lg-fedavg", LgFedAvg, LgFedAvgServer, family="split model", paper="Liang et al., arXiv 2020")
+fl.register(
+    "lg-fedavg",
+    LgFedAvg,
+    LgFedAvgServer,
+    family="split model",
+    paper="Liang et al., arXiv 2020",
+    privacy=("client", "sample"),
+)

@@ -26,4 +26,8 @@ class Local(fl.Client):
         return {"personal": fl.Work(weights=state.private)}
 
 
-fl.register("local", Local, family="baseline")
+class NoServer(fl.Server):
+    federated = False
+
+
+fl.register("local", Local, NoServer, family="baseline", privacy=("sample",))

@@ -35,4 +35,4 @@ class Moon(fl.Client):
         return fl.State(base=work.weights.only(self.net.base_names))
 
 
-fl.register("moon", Moon, family="global", paper="Li, He and Song, CVPR 2021")
+fl.register("moon", Moon, family="global", paper="Li, He and Song, CVPR 2021", privacy=("client", "sample"))

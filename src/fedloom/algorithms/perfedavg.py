@@ -48,5 +48,9 @@ class PerFedAvg(fl.Client):
 
 
 fl.register(
-    "per-fedavg", PerFedAvg, family="personal model", paper="Fallah, Mokhtari and Ozdaglar, NeurIPS 2020"
+    "per-fedavg",
+    PerFedAvg,
+    family="personal model",
+    paper="Fallah, Mokhtari and Ozdaglar, NeurIPS 2020",
+    privacy=("client",),
 )

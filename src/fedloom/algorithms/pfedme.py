@@ -55,5 +55,10 @@ class PFedMeServer(fl.Server):
 
 
 fl.register(
-    "pfedme", PFedMe, PFedMeServer, family="personal model", paper="Dinh, Tran and Nguyen, NeurIPS 2020"
+    "pfedme",
+    PFedMe,
+    PFedMeServer,
+    family="personal model",
+    paper="Dinh, Tran and Nguyen, NeurIPS 2020",
+    privacy=("client",),
 )

@@ -9,6 +9,8 @@ Departure: the scale λ/2 is our choice.
 
 from collections.abc import Collection
 
+from torch import Tensor
+
 from fedloom.algorithms.local import Local
 from fedloom.core import api as fl
 
@@ -17,6 +19,10 @@ class PflDa(Local):
     lam: float = fl.setting(1.0, "Pull of the personal head towards the global one.", ge=0)
 
     mixed = "width"
+
+    @property
+    def passes(self) -> int:
+        return 2 * self.run.epochs
 
     def shared(self) -> Collection[str]:
         return self.net.head_names
@@ -32,8 +38,18 @@ class PflDa(Local):
     def correct(self, grads: fl.Weights, work: fl.Work) -> fl.Weights:
         return grads + self.lam * (work.weights.only(grads) - work.global_head)
 
+    def exposed(self, work: fl.Work, batch: fl.Batch) -> Tensor:
+        head = work.weights.only(work.global_head)  # it takes the gradient, at the global head's values
+        return self.net(work.weights + (work.global_head - head.map(Tensor.detach)), batch.x).logits
+
     def keep(self, work: fl.Work, state: fl.State, ctx: fl.Visit) -> fl.State:
         return fl.State(private=work.weights | work.own_head)
 
 
-fl.register("pfl-da", PflDa, family="split model", paper="Shi and Al Kontar, Technometrics 2023")
+fl.register(
+    "pfl-da",
+    PflDa,
+    family="split model",
+    paper="Shi and Al Kontar, Technometrics 2023",
+    privacy=("client", "sample"),
+)

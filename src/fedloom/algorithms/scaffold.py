@@ -50,4 +50,11 @@ class ScaffoldServer(fl.Server):
         return fl.State(weights=weights, control=state.control + inbox.change / len(ctx.members))
 
 
-fl.register("scaffold", Scaffold, ScaffoldServer, family="global", paper="Karimireddy et al., ICML 2020")
+fl.register(
+    "scaffold",
+    Scaffold,
+    ScaffoldServer,
+    family="global",
+    paper="Karimireddy et al., ICML 2020",
+    privacy=("sample",),
+)

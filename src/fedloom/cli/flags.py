@@ -8,6 +8,7 @@ from cyclopts import Parameter
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from fedloom.settings.conditions import GROUPS, Conditions
 from fedloom.settings.errors import Refused
 from fedloom.settings.model import ModelSettings
 from fedloom.settings.reading import ReadSettings
@@ -59,10 +60,13 @@ def run_flags(command: Command) -> Command:
         RunSettings.model_fields.keys()
         - SplitSettings.model_fields.keys()
         - ModelSettings.model_fields.keys()
+        - Conditions.model_fields.keys()
     )
     reading = ReadSettings.model_fields.keys() - {"data"}
     command = flags(SplitSettings, "Data", SplitSettings.model_fields.keys() - reading)(command)
     command = flags(RunSettings, "Training", training)(flags(ModelSettings, "Model")(command))
+    for schema, title in GROUPS.items():
+        command = flags(schema, title)(command)
     return flags(Execution, "Execution")(flags(ReadSettings, "Your own files", reading)(command))
 
 

@@ -55,6 +55,7 @@ def report(
     metric: str = "test_accuracy",
     against: str = "round",
     target: float | None = None,
+    private: bool = False,
 ) -> None:
     """Compare runs and sweeps: an offline page, a table or a figure.
 
@@ -65,8 +66,9 @@ def report(
         rows: The settings that lead a table's rows, such as algorithm.
         columns: The settings that make its columns, such as model,alpha.
         metric: The score of a table or a figure.
-        against: A figure's horizontal axis: round, bytes or seconds.
+        against: A figure's horizontal axis: round, bytes, seconds, simulated or epsilon.
         target: The accuracy to which the page counts rounds.
+        private: Also use what private runs keep from others. The result must then not be shared.
     """
     made = fedloom.report(
         *runs,
@@ -75,6 +77,7 @@ def report(
         rows=rows,
         columns=columns,
         metric=metric,
+        private=private,
         against=against,
         target=target,
     )

@@ -64,10 +64,12 @@ def vertical(config: Path | None = None, /, *, out: Path | None = None, **settin
 
 
 def _conclude(result: "Result") -> None:
-    from fedloom.results.progress import score_line
+    from fedloom.results.progress import privacy_lines, score_line
 
-    for name, row in result.scores.items():
+    for name, row in result.whole.scores.items():
         output.say(f"Round {row['round']}, {score_line(row | {'scored': name})}")
+    for line in privacy_lines(result.summary):
+        output.say(line)
     output.say(f"Report: {result.path / 'report.html'}")
 
 

@@ -10,7 +10,9 @@ from typing import Any
 import fedloom
 from fedloom.cli import output
 from fedloom.cli.flags import flags
+from fedloom.settings.auditing import AuditSettings
 from fedloom.settings.reading import ReadSettings
+from fedloom.settings.run import RunSettings
 from fedloom.settings.schema import check
 
 READING = ReadSettings.model_fields.keys() - {"data"}
@@ -118,4 +120,29 @@ def export(
     output.say(str(fedloom.export(folder, out, client=client, trust_code=trust_code)))
 
 
-COMMANDS = (inspect, predict, evaluate, export)
+@flags(AuditSettings, "Parameters")
+@flags(RunSettings, "If they have moved", ("data", "model", "algorithm"))
+def audit(folder: Path, /, *, trust_code: bool = False, **settings: Any) -> None:
+    """Try to rebuild clients' samples from single gradients, with and without the run's privacy.
+
+    Args:
+        folder: The run's folder.
+        trust_code: Let the run's settings name code to run.
+    """
+    report = fedloom.audit(folder, trust_code=trust_code, **settings)
+    views = {name: report[name] for name in ("bare", "protected") if name in report}
+    columns = list(dict.fromkeys(name for row in views.values() for name in row))
+    output.say(f"Single-step exposure at the start of round {report['round']}")
+    output.table(
+        ["gradient", *columns],
+        [
+            [view, *(f"{row[name]:.4g}" if name in row else "" for name in columns)]
+            for view, row in views.items()
+        ],
+    )
+    output.say("Only a score better than the baseline shows leakage. A worse one does not prove privacy.")
+    if "picture" in report:
+        output.say(f"Originals and reconstructions: {report['picture']}")
+
+
+COMMANDS = (inspect, predict, evaluate, export, audit)

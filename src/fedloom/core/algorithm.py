@@ -23,6 +23,7 @@ class Algorithm:
     family: str = ""
     paper: str = ""
     defaults: dict[str, Any] = field(default_factory=dict)  # of the run's settings, such as lr
+    privacy: tuple[str, ...] = ()  # the kinds of differential privacy that it vouches for; see `register`
     module: str = ""  # where it was registered
 
     @property
@@ -49,7 +50,11 @@ REGISTRY: dict[str, Algorithm] = {}
 def register(
     name: str, client: type[Client] = Client, server: type[Server] = Server, **facts: Any
 ) -> Algorithm:
-    """Make a method available by name. `facts` are `family`, `paper` and `defaults`."""
+    """Make a method available by name. `facts` are `family`, `paper`, `defaults` and `privacy`.
+
+    `privacy` may hold "client", if the server uses nothing but the mean of the uploaded weights, and
+    "sample", if a client's data acts only through one `grad` per step, of a loss that is a mean over rows.
+    """
     algorithm = Algorithm(
         name, client, server, module=sys._getframe(1).f_globals.get("__name__", ""), **facts
     )

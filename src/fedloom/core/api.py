@@ -6,7 +6,7 @@ from fedloom.core.context import Context
 from fedloom.core.hooks import Hooks, setting
 from fedloom.core.messages import Field, Inbox
 from fedloom.core.network import Network, Part
-from fedloom.core.server import Server
+from fedloom.core.server import AsyncServer, Server
 from fedloom.core.steps import Grad
 from fedloom.core.trees import Batch, Message, Output, State, Work
 from fedloom.core.visit import Visit
@@ -14,6 +14,7 @@ from fedloom.core.weights import Weights
 from fedloom.settings.errors import Refused
 
 __all__ = [
-    "Algorithm", "Batch", "Client", "Context", "Field", "Grad", "Hooks", "Inbox", "Message", "Network",
-    "Output", "Part", "Refused", "Server", "State", "Visit", "Weights", "Work", "register", "setting",
+    "Algorithm", "AsyncServer", "Batch", "Client", "Context", "Field", "Grad", "Hooks", "Inbox", "Message",
+    "Network", "Output", "Part", "Refused", "Server", "State", "Visit", "Weights", "Work", "register",
+    "setting",
 ]  # fmt: skip

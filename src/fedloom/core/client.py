@@ -32,6 +32,11 @@ class Client(Hooks):
         """Whether `scored` gives a "global" model, which can then be fine-tuned."""
         return self.net.names <= set(self.shared())
 
+    @property
+    def passes(self) -> int:
+        """Epochs in a round, over all of its fits. DP-SGD plans its budget by this."""
+        return self.run.epochs
+
     @functools.cached_property
     def plain(self) -> "Client":
         """FedAvg's client, for the same model."""
@@ -97,6 +102,14 @@ class Client(Hooks):
 
     def predict(self, work: Work, batch: Batch) -> Tensor:
         """The logits that are scored."""
+        return self.forward(work, batch).logits
+
+    def uploaded(self) -> Collection[str]:
+        """The weights that leave the client in any form, which an audit attacks."""
+        return self.shared()
+
+    def exposed(self, work: Work, batch: Batch) -> Tensor:
+        """The logits that those weights are trained on."""
         return self.forward(work, batch).logits
 
     def descend(self, work: Work, grads: Weights) -> Work:

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from fedloom.core.optimizers import decay
-from fedloom.core.streams import stream
+from fedloom.core.streams import secret, stream
 from fedloom.settings.run import RunSettings
 
 
@@ -15,6 +15,7 @@ class Context:
     """The server's view. Rounds count from 1; scoring after round r happens as if at the start of r + 1."""
 
     client: int | None = None
+    turn = 0  # how often an asynchronous server has already sent to this client in this round
     selected: Sequence[int] = ()
 
     def __init__(self, run: RunSettings, round: int, sizes: np.ndarray, scoring: bool = False) -> None:
@@ -34,7 +35,15 @@ class Context:
 
         With `every_round` it is the same in all rounds.
         """
-        return stream(self.run.seed, None if every_round else self.round, self.client, purpose)
+        return stream(self.run.seed, None if every_round else self.moment, self.client, purpose)
+
+    def secret(self, purpose: str) -> np.random.Generator:
+        """A generator for privacy: seeded by the operating system, unless the run has a `noise_seed`."""
+        return secret(self.run.noise_seed, self.moment, self.client, purpose)
+
+    @property
+    def moment(self) -> str:
+        return f"{self.round}.{self.turn}" if self.turn else str(self.round)
 
     def log(self, **scalars: float | Tensor) -> None:
         """Record numbers in the run's scalars.csv."""

@@ -34,6 +34,11 @@ def size(message: Message, fields: Mapping[str, Field] | None = None) -> int:
     """Bytes on the wire. A plain number costs 8."""
     total = 0
     for name, value in vars(message).items():
+        if fields is not None and name not in fields:
+            raise FedloomError(
+                f"The upload has the field {name!r}, which the client does not declare. "
+                f'Add it to the class: uploads = Client.uploads | {{"{name}": Field("statistic")}}.'
+            )
         bits = fields is not None and fields[name].encoding == "bits"
         total += 8 * isinstance(value, int | float)
         total += sum(-(-tensor.numel() // 8) if bits else tensor.nbytes for tensor in flatten(value)[0])
@@ -41,7 +46,7 @@ def size(message: Message, fields: Mapping[str, Field] | None = None) -> int:
 
 
 @dataclass
-class _Sum:
+class Sum:
     """One field of one or more uploads, reduced so far."""
 
     outline: Outline
@@ -51,7 +56,7 @@ class _Sum:
     count: int = 1
 
     @classmethod
-    def of(cls, value: Any, reduce: str, samples: int) -> "_Sum":
+    def of(cls, value: Any, reduce: str, samples: int) -> "Sum":
         if isinstance(value, int | float):
             value = torch.tensor(value, dtype=torch.float64)
         tensors, outline = flatten(value)
@@ -65,7 +70,7 @@ class _Sum:
         ]
         return cls(outline, rules, scaled, samples)
 
-    def absorb(self, other: "_Sum", name: str) -> None:
+    def absorb(self, other: "Sum", name: str) -> None:
         if other.outline != self.outline or [t.shape for t in other.tensors] != [
             t.shape for t in self.tensors
         ]:
@@ -93,21 +98,16 @@ class Totals:
 
     fields: Mapping[str, Field]
     samples: dict[int, int] = field(default_factory=dict)
-    sums: dict[str, _Sum] = field(default_factory=dict)
+    sums: dict[str, Sum] = field(default_factory=dict)
     apart: dict[str, dict[int, Any]] = field(default_factory=dict)
 
     def add(self, client: int, samples: int, upload: Message) -> None:
         self.samples[client] = samples
         for name, value in vars(upload).items():
-            if name not in self.fields:
-                raise FedloomError(
-                    f"The upload has the field {name!r}, which the client does not declare. "
-                    f'Add it to the class: uploads = Client.uploads | {{"{name}": Field("statistic")}}.'
-                )
             if self.fields[name].reduce == "each":
                 self.apart.setdefault(name, {})[client] = value
             else:
-                self._fold(name, _Sum.of(value, self.fields[name].reduce, samples))
+                self._fold(name, Sum.of(value, self.fields[name].reduce, samples))
 
     def merge(self, other: "Totals") -> None:
         self.samples |= other.samples
@@ -121,7 +121,7 @@ class Totals:
         for total in self.sums.values():
             total.tensors = [tensor.cpu() for tensor in total.tensors]
 
-    def _fold(self, name: str, part: _Sum) -> None:
+    def _fold(self, name: str, part: Sum) -> None:
         if self.sums.setdefault(name, part) is not part:
             self.sums[name].absorb(part, name)
 

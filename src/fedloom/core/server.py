@@ -5,7 +5,7 @@ from typing import ClassVar
 import numpy as np
 
 from fedloom.core.context import Context
-from fedloom.core.hooks import Hooks
+from fedloom.core.hooks import Hooks, setting
 from fedloom.core.messages import Inbox
 from fedloom.core.trees import Message, State
 from fedloom.core.weights import Weights
@@ -20,9 +20,12 @@ class Server(Hooks):
         """The state before round 1, from the shared part of the initial model."""
         return State(weights=weights)
 
+    def cohort(self, ctx: Context) -> int:
+        return max(1, int(self.run.join * np.count_nonzero(ctx.sizes) + 1e-9))  # 0.29 * 100 is just under 29
+
     def select(self, state: State, idle: np.ndarray, ctx: Context) -> list[int]:
         """Choose this round's clients among those free to train."""
-        count = max(1, int(self.run.join * len(idle) + 1e-9))  # 0.29 * 100 is just under 29
+        count = min(len(idle), self.cohort(ctx))
         if self.run.join_varies:
             count = int(ctx.rng("cohort").integers(count, len(idle), endpoint=True))
         return sorted(ctx.rng("select").choice(idle, count, replace=False).tolist())
@@ -33,3 +36,17 @@ class Server(Hooks):
     def aggregate(self, state: State, inbox: Inbox, ctx: Context) -> State:
         """The next state. Not called in a round from which no upload arrived."""
         return state.replace(weights=inbox.weights)
+
+
+class AsyncServer(Server):
+    """Keeps clients at work, and hears from each as it finishes. A round is a cohort's worth of jobs.
+
+    `aggregate` gets one upload, with `inbox.sent`, the message that it was trained from, and
+    `inbox.staleness`. It raises `state.version` whenever `send`, which is the same for all clients, changes.
+    """
+
+    concurrency: int = setting(20, "Clients at work at any time.", ge=1)
+    max_staleness: int | None = setting(None, "Discard an update that is more versions behind.", ge=0)
+
+    def init(self, weights: Weights, census: dict[int, Message], ctx: Context) -> State:
+        return State(weights=weights, version=0)

@@ -60,10 +60,7 @@ class FitStep:
         buffers = Weights(None, {name: buffer.clone() for name, buffer in work.weights.buffers.items()})
         with torch.enable_grad():
             live = work.replace(weights=work.weights | Weights(leaves) | buffers)
-            output = self.forward(live, batch)
-            loss = self.loss(output, batch, live)
-        found = torch.autograd.grad(loss, [*leaves.values()], allow_unused=True) if loss.requires_grad else ()
-        grads = Weights({name: grad for name, grad in zip(leaves, found, strict=False) if grad is not None})
+            output, loss, grads = self.differentiate(live, batch, leaves)
         output, loss, tally = map_tensors(Tensor.detach, output), loss.detach(), work.tally
         tally = Record(
             last=loss.to(tally.last.dtype),
@@ -72,3 +69,12 @@ class FitStep:
             seen=tally.seen + len(batch.y),
         )
         return grads, self.observe(output, batch, work.replace(weights=work.weights | buffers, tally=tally))
+
+    def differentiate(
+        self, live: Work, batch: Batch, leaves: dict[str, Tensor]
+    ) -> tuple[Output, Tensor, Weights]:
+        output = self.forward(live, batch)
+        loss = self.loss(output, batch, live)
+        found = torch.autograd.grad(loss, [*leaves.values()], allow_unused=True) if loss.requires_grad else ()
+        grads = {name: grad for name, grad in zip(leaves, found, strict=False) if grad is not None}
+        return output, loss, Weights(grads)

@@ -18,6 +18,16 @@ def stream(*key: int | str | None) -> np.random.Generator:
     return np.random.default_rng(derive(*key))
 
 
+def secret(noise_seed: int | None, *key: int | str | None) -> np.random.Generator:
+    """A stream for privacy, which no one can repeat unless the user has fixed `noise_seed`."""
+    return np.random.Generator(np.random.SFC64(None if noise_seed is None else derive(noise_seed, *key)))
+
+
+def some(pool: np.ndarray, share: float, *key: int | str | None) -> np.ndarray:
+    """A fixed `share` of `pool`, rounded down."""
+    return stream(*key).choice(pool, int(share * len(pool) + 1e-9), replace=False)
+
+
 def _generators(device: torch.device | None) -> list[torch.Generator]:
     if device is not None and device.type == "cuda":
         return [torch.default_generator, torch.cuda.default_generators[device.index]]

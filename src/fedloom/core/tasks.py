@@ -7,14 +7,15 @@ if need be.
 import json
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
 from fedloom.core.client import Client
-from fedloom.core.messages import Totals, size
+from fedloom.core.messages import Field, Totals
 from fedloom.core.runner import Runner
 from fedloom.core.scores import score
 from fedloom.core.streams import derive, reseed, restoring
@@ -23,11 +24,15 @@ from fedloom.core.trees import Message, State, Work, flatten, map_tensors
 from fedloom.core.visit import Visit
 from fedloom.settings.errors import Diverged
 
+UNSENT = "fedloom.unsent"
+
 
 class Order(NamedTuple):
     client: int
     message: Message
     state: State | None  # None until the client has trained
+    turn: int = 0  # see `Context.turn`
+    noise: float = 0.0  # the client's noise multiplier under DP-SGD
 
 
 class Task(NamedTuple):
@@ -38,6 +43,7 @@ class Task(NamedTuple):
     round: int  # which is the version of the model in its messages
     orders: list[Order]
     finetune: bool = False
+    apart: bool = False  # hand each upload back on its own, since it may yet be turned away
 
 
 class Trained(NamedTuple):
@@ -47,6 +53,24 @@ class Trained(NamedTuple):
     seen: int
     bytes_up: int
     scalars: dict[str, float]
+    steps: int
+    processed: int
+    valid: bool  # False for an upload that is not finite, where the run tolerates that
+    upload: Message | None  # if kept apart
+
+
+class Route(Protocol):
+    """The client's half of the stages."""
+
+    fields: Mapping[str, Field]  # of the uploads as they leave
+    tolerant: bool
+
+    def visit(self, hooks: Client, table: Table, runner: Runner, task: Task, order: Order) -> Visit: ...
+
+    def send(
+        self, upload: Message, message: Message, unsent: Tensor | None, ctx: Visit
+    ) -> tuple[Message, Tensor | None, int]:
+        """The upload as it leaves, what compression has held back so far, and the bytes."""
 
 
 @dataclass
@@ -73,9 +97,10 @@ class Site:
     hooks: Sequence[Client]
     table: Table
     runner: Runner
+    route: Route
 
     def __call__(self, task: Task) -> Done:
-        done = Done(Totals(self.hooks[0].uploads))
+        done = Done(Totals(self.route.fields))
         with restoring(self.table.device):
             for order in task.orders:
                 done.results[order.client] = self._serve(task, order, done.totals)
@@ -85,21 +110,21 @@ class Site:
 
     def _serve(self, task: Task, order: Order, totals: Totals) -> Any:
         hooks, device = self.hooks[order.client % len(self.hooks)], self.table.device
-        scoring = task.kind in ("score", "export")
-        reseed(derive(hooks.run.seed, task.round, order.client, "score" if scoring else "train"), device)
+        ctx = self.route.visit(hooks, self.table, self.runner, task, order)
+        reseed(derive(hooks.run.seed, ctx.moment, order.client, "score" if ctx.scoring else "train"), device)
         hooks.net.reset()
-        ctx = Visit(hooks, self.table, self.runner, order.client, task.round, scoring)
         if task.kind == "census":
-            return map_tensors(torch.Tensor.cpu, hooks.census(hooks.initial, ctx))
+            return map_tensors(Tensor.cpu, hooks.census(hooks.initial, ctx))
         # Private copies: an in-place edit in a hook cannot reach the server or another client, and the
         # tensors have the same layout and alignment whether or not they crossed a process boundary.
         message, state = map_tensors(
             lambda tensor: tensor.to(device, copy=True, memory_format=torch.contiguous_format),
             (order.message, order.state),
         )
+        state, unsent = unstowed(state)
         state = hooks.init(message, ctx) if state is None else state
         if task.kind == "train":
-            return _train(hooks, message, state, ctx, totals)
+            return self._train(hooks, message, state, unsent, ctx, None if task.apart else totals)
         models = (
             _adapted(hooks, message, state, ctx)
             if task.kind == "adapt"
@@ -110,24 +135,43 @@ class Site:
                 models["global"], ctx
             )
         if task.kind == "export":
-            return {
-                name: map_tensors(torch.Tensor.cpu, _exported(hooks, work)) for name, work in models.items()
-            }
+            return {name: map_tensors(Tensor.cpu, _exported(hooks, work)) for name, work in models.items()}
         return {name: score(hooks, work, self.table, ctx) for name, work in models.items()}
 
+    def _train(
+        self,
+        hooks: Client,
+        message: Message,
+        state: State,
+        unsent: Tensor | None,
+        ctx: Visit,
+        totals: Totals | None,
+    ) -> Trained:
+        work = hooks.train(hooks.receive(message, state, ctx), ctx)
+        upload, state = map_tensors(Tensor.detach, (hooks.upload(work, ctx), hooks.keep(work, state, ctx)))
+        loss, correct, seen = (
+            sum(t.get(name).item() for t in ctx.tallies) for name in ("loss", "correct", "seen")
+        )
+        upload, unsent, bytes_up = self.route.send(upload, message, unsent, ctx)
+        state = state if unsent is None else state.replace(**{UNSENT: unsent})
+        valid, sound = finite(upload), finite(state)
+        if not (self.route.tolerant or (valid and sound and math.isfinite(loss))):
+            raise Diverged(ctx.round, f"the loss or the weights of client {ctx.client} are", ctx.run.lr)
+        state = state if sound else State()  # which leaves the stored one as it is
+        if valid and totals:
+            totals.add(ctx.client, ctx.samples, upload)
+        state, apart = map_tensors(Tensor.cpu, (state, None if totals else upload))
+        return Trained(
+            state, loss, correct, seen, bytes_up, ctx.scalars, ctx.steps, ctx.processed, valid, apart
+        )
 
-def _train(hooks: Client, message: Message, state: State, ctx: Visit, totals: Totals) -> Trained:
-    work = hooks.train(hooks.receive(message, state, ctx), ctx)
-    upload, state = map_tensors(torch.Tensor.detach, (hooks.upload(work, ctx), hooks.keep(work, state, ctx)))
-    loss, correct, seen = (
-        sum(t.get(name).item() for t in ctx.tallies) for name in ("loss", "correct", "seen")
-    )
-    if not (math.isfinite(loss) and finite((upload, state))):
-        raise Diverged(ctx.round, f"the loss or the weights of client {ctx.client} are", ctx.run.lr)
-    totals.add(ctx.client, ctx.samples, upload)
-    return Trained(
-        map_tensors(torch.Tensor.cpu, state), loss, correct, seen, size(upload, totals.fields), ctx.scalars
-    )
+
+def unstowed(state: State | None) -> tuple[State | None, Tensor | None]:
+    """The algorithm's own state, and what compression has stowed beside it."""
+    if state is None or UNSENT not in state:
+        return state, None
+    own = {name: value for name, value in vars(state).items() if name != UNSENT}
+    return State(**own) if own else None, state.get(UNSENT)
 
 
 def _adapted(hooks: Client, message: Message, state: State, ctx: Visit) -> dict[str, Work]:
@@ -140,7 +184,7 @@ def _adapted(hooks: Client, message: Message, state: State, ctx: Visit) -> dict[
     return {"personal": hooks.scored(message, state, ctx).get("personal", work) if vars(state) else work}
 
 
-def _exported(hooks: Client, work: Work) -> tuple[dict[str, torch.Tensor], str | None]:
+def _exported(hooks: Client, work: Work) -> tuple[dict[str, Tensor], str | None]:
     """A state_dict. If the method predicts in its own way, it has all of `work`, and a key to rebuild
     that."""
     named = hooks.state_dict(work.weights)

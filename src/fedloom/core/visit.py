@@ -29,6 +29,7 @@ class Visit(Context):
     """The context of a client's hooks. `rows` count within the client's training samples, from 0."""
 
     client: int
+    flipped = False  # a simulated fault: the client takes each label y for classes − 1 − y
 
     def __init__(
         self, hooks: "Client", table: Table, runner: Runner, client: int, round: int, scoring: bool = False
@@ -45,15 +46,19 @@ class Visit(Context):
 
     @functools.cached_property
     def labels(self) -> Tensor:
-        return self._table.y(self._own)
+        return self._y(self._own)
 
     @functools.cached_property
     def counts(self) -> Tensor:
         """Training samples of each class, as floats."""
         net = self._hooks.net
-        return self._table.place(np.bincount(self._table.data.y[self._own], minlength=net.classes)).to(
-            net.dtype
-        )
+        labels = self._read(self._table.data.y[self._own])
+        return self._table.place(np.bincount(labels, minlength=net.classes)).to(net.dtype)
+
+    @property
+    def processed(self) -> int:
+        """The samples that gradients have been taken on, which the virtual clock charges for."""
+        return sum(int(tally.seen) for tally in self.tallies)
 
     def pool(self) -> None:
         """Take over every member's training samples, as the centralised baseline does."""
@@ -67,7 +72,7 @@ class Visit(Context):
 
     def batch(self, rows: np.ndarray) -> Batch:
         """Those training samples, ready for the model. The axes of `rows` lead."""
-        return Batch(x=self._table.decode(self._table.x(self._own[rows])), y=self._table.y(self._own[rows]))
+        return Batch(x=self._table.decode(self._table.x(self._own[rows])), y=self._y(self._own[rows]))
 
     def fit(
         self,
@@ -121,12 +126,11 @@ class Visit(Context):
         augmenting = training and run.augment != "none"
         known = {} if augmenting else self._through(references, functools.partial(self.sweep_rows, rows=own))
         for epoch in range(self.epochs if epochs is None else epochs):
-            order = self.rng(f"order {epoch}").permutation(len(own)) if shuffle else np.arange(len(own))
             changes = (
                 draw_changes(run.augment, len(own), self.rng(f"augment {epoch}")) if augmenting else None
             )
-            for places in self._batches(order, training and hooks.net.batch_norm):
-                feed = Batch(x=self._table.x(own[places]), y=self._table.y(own[places]))
+            for places, more in self._batches(len(own), epoch, shuffle, training and hooks.net.batch_norm):
+                feed = Batch(x=self._table.x(own[places]), y=self._y(own[places]), **more)
                 if changes is not None:  # the reference models must see the images that the model sees
                     feed = feed.replace(x=augment(feed.x, changes[places]))
                     feed = feed.replace(
@@ -135,7 +139,7 @@ class Visit(Context):
                 elif known:
                     feed = feed.replace(**map_tensors(_taker(self._table.place(places)), known))
                 feed = feed.replace(**extra(len(places))) if extra else feed
-                carry, _ = self._runner.scan(advance, carry, feed, rare=places.shape[1] not in self._usual)
+                carry = self._scan(advance, carry, feed)
                 self.steps += len(places) * training
             if until and until(carry):
                 break
@@ -159,7 +163,7 @@ class Visit(Context):
     def sweep_rows(self, function: Callable[[Work, Batch], Any], work: Work, rows: np.ndarray) -> Any:
         """`sweep` over rows of the whole table. For the framework, which also scores test data."""
         filled = rows if len(rows) else np.zeros(1, np.int64)  # no rows still give results of the right shape
-        results = self._sweep(function, work, filled, lambda part: (self._table.x(part), self._table.y(part)))
+        results = self._sweep(function, work, filled, lambda part: (self._table.x(part), self._y(part)))
         return map_tensors(lambda result: result[: len(rows)], results)
 
     def _sweep_feed(self, feed: Batch, function: Callable[[Work, Batch], Any], work: Work) -> Any:
@@ -184,13 +188,28 @@ class Visit(Context):
     def _through(self, references: Mapping[str, Work], sweep: Callable[..., Output]) -> dict[str, Output]:
         return {name: sweep(self._hooks.net.evaluate, work) for name, work in references.items()}
 
-    def _batches(self, order: np.ndarray, batch_norm: bool) -> Iterator[np.ndarray]:
-        """Arrays of (steps, batch size). A last single sample is left out if it would meet BatchNorm."""
+    def _y(self, rows: np.ndarray) -> Tensor:
+        return self._read(self._table.y(rows))
+
+    def _read(self, labels: Any) -> Any:
+        return len(self._table.data.classes) - 1 - labels if self.flipped else labels
+
+    def _batches(
+        self, samples: int, epoch: int, shuffle: bool, batch_norm: bool
+    ) -> Iterator[tuple[np.ndarray, dict[str, Tensor]]]:
+        """An epoch as arrays of (steps, batch size), each with any more fields of its batches.
+
+        A last single sample is left out if it would meet BatchNorm.
+        """
         size = self.run.batch_size
-        whole, rest = np.split(order, [len(order) // size * size])
-        yield from self._chunks(whole.reshape(-1, size))
+        order = self.rng(f"order {epoch}").permutation(samples) if shuffle else np.arange(samples)
+        whole, rest = np.split(order, [samples // size * size])
+        yield from ((chunk, {}) for chunk in self._chunks(whole.reshape(-1, size)))
         if len(rest) > (1 if batch_norm and len(whole) else 0):
-            yield rest[None]
+            yield rest[None], {}
+
+    def _scan(self, step: FitStep, carry: Work, feed: Batch) -> Work:
+        return self._runner.scan(step, carry, feed, rare=feed.y.shape[1] not in self._usual)[0]
 
     def _chunks(self, batches: np.ndarray) -> Iterator[np.ndarray]:
         steps = max(1, CHUNK // (batches.shape[1] * math.prod(self._table.data.shape)))

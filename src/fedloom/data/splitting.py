@@ -165,7 +165,7 @@ def _deal(samples: Samples, settings: SplitSettings, notes: list[str]) -> Dealt:
     request = _request(labels, samples.classes, settings, seed, notes)
     owners = np.empty(len(parts), np.int64)
     owners[parts == TRAIN] = scheme.deal(request)
-    if TEST not in parts:
+    if not (given := TEST in parts):
         parts = TEST * hold_out(owners, request.rng)
     else:
         training = Holdings.of(owners[parts == TRAIN], labels, settings.clients)
@@ -175,7 +175,13 @@ def _deal(samples: Samples, settings: SplitSettings, notes: list[str]) -> Dealt:
     return (
         owners,
         parts,
-        recipe | {"min_samples": request.minimum, "pooled": settings.pooled, "split_seed": seed},
+        recipe
+        | {
+            "min_samples": request.minimum,
+            "pooled": settings.pooled,
+            "split_seed": seed,
+            "own_test_set": given,
+        },
     )
 
 

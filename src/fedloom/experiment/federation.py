@@ -1,9 +1,8 @@
-"""What happens in a round: select, send, train, aggregate, score. It touches no file and prints nothing."""
+"""The clients as the server sees them: it sends them tasks, and scores them. It touches no file."""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,17 +10,20 @@ from torch import Tensor
 
 from fedloom.core.client import Client
 from fedloom.core.context import Context
-from fedloom.core.messages import Totals, size
+from fedloom.core.messages import size
 from fedloom.core.scores import Scored
+from fedloom.core.server import AsyncServer
 from fedloom.core.streams import derive, seeded, stream
-from fedloom.core.tasks import Done, Order, Task, finite
+from fedloom.core.tasks import Done, Order, Task
 from fedloom.core.trees import Message, State
 from fedloom.engine.executors import Executor, group
+from fedloom.experiment.events import Asynchronous
 from fedloom.experiment.job import Job
+from fedloom.experiment.log import Log, Row
 from fedloom.experiment.metrics import pool
+from fedloom.experiment.schedules import Synchronous
 from fedloom.settings.errors import Diverged
 
-Row = dict[str, Any]
 TRAIN_PARTS = 16  # fixed, as the order of a sum must not depend on the number of workers
 TASK_BYTES = 28 << 20  # of the models that one task carries
 
@@ -31,20 +33,9 @@ class States(Protocol):
     def put(self, client: int, state: State) -> None: ...
 
 
-@dataclass
-class Log:
-    """What a round leaves for the tables."""
-
-    round: int
-    costs: Counter[str] = field(default_factory=Counter)
-    metrics: list[Row] = field(default_factory=list)
-    clients: dict[int, Row] = field(default_factory=dict)
-    scalars: list[Row] = field(default_factory=list)
-    scores: dict[str, dict[int, Scored]] = field(default_factory=dict)
-
-    def note(self, client: int | None, scalars: dict[str, float]) -> None:
-        rows = ({"round": self.round, "client": client, "name": n, "value": v} for n, v in scalars.items())
-        self.scalars.extend(rows)
+class InMemory(dict[int, State]):
+    def put(self, client: int, state: State) -> None:
+        self[client] = state
 
 
 class Federation:
@@ -69,54 +60,27 @@ class Federation:
             )
         self._scored: list[int] = scored.tolist()
         self._per_task = max(1, TASK_BYTES // max(1, size(Message(weights=job.clients[0].initial))))
+        self.schedule = (Asynchronous if isinstance(self.server, AsyncServer) else Synchronous)(self)
 
     def start(self, log: Log) -> State:
         """The server's state before round 1."""
         ctx = Context(self.run, 0, self._sizes)
         census: dict[int, Message] = {}
         if self.job.algorithm.client.census is not Client.census:
-            for done in self._dispatch("census", self._members.tolist(), None, ctx):
+            for done in self.dispatch("census", 0, self._members.tolist(), lambda _: Message()):
                 census |= done.results
             log.costs["bytes_up"] += sum(size(message) for message in census.values())
         with seeded(derive(self.run.seed, 0, "server")):
             return self.server.init(self.job.shared, dict(sorted(census.items())), ctx)
 
     def train(self, state: State, log: Log) -> State:
-        ctx = Context(self.run, log.round, self._sizes)
-        ctx.selected = selected = self.server.select(state, self._members, ctx)
-        lost = ctx.rng("drop").random(len(selected)) < self.run.drop_rate * self.server.federated
-        for client in np.asarray(selected)[
-            lost
-        ].tolist():  # it is sent the model, and is not heard from again
-            self._row(log, client)["status"] = "dropped"
-            log.costs["bytes_down"] += size(self.server.send(state, client, ctx))
-        totals = Totals(self.job.algorithm.client.uploads)
-        for done in self._dispatch("train", np.asarray(selected)[~lost].tolist(), state, ctx, log):
-            totals.merge(done.totals)
-            for client, trained in done.results.items():
-                if vars(trained.state):
-                    self.states.put(client, trained.state)
-                accuracy = trained.correct / trained.seen if trained.seen else None
-                self._row(log, client).update(status="averaged", local_accuracy=accuracy)
-                log.costs.update(
-                    bytes_up=trained.bytes_up, loss=trained.loss, correct=trained.correct, seen=trained.seen
-                )
-                log.note(client, trained.scalars)
-        if totals.samples:
-            with seeded(derive(self.run.seed, log.round, "server")):
-                state = self.server.aggregate(state, totals.inbox(), ctx)
-            if not finite(state.get("weights")):
-                raise Diverged(log.round, "the server's weights are", self.run.lr)
-        if not self.server.federated:
-            log.costs["bytes_up"] = log.costs["bytes_down"] = 0
-        log.note(None, ctx.scalars)
-        return state
+        return self.schedule.train(state, log)
 
     def score(self, state: State, log: Log, adapt: bool) -> None:
         """Score the models as they stand. `adapt` adds those that need training first."""
         finetune = adapt and self.run.finetune_epochs > 0
         log.scores = self._scores("score", self._scored, state, log.round, finetune)
-        main = log.scores.get("personal") or next(iter(log.scores.values()))
+        main = log.scores.get("personal") or next(iter(log.scores.values()), {})
         for column, scores in (
             ("test_accuracy", main),
             ("global_test_accuracy", log.scores.get("global", {})),
@@ -131,8 +95,11 @@ class Federation:
                 log.scores["new-adapted"] = after["personal"]
             self._enter(log, "test_accuracy", log.scores.get("new-adapted", log.scores["new"]))
             for client in self._new:
-                self._row(log, client)["status"] = "new"
-        log.metrics = [{"scored": name, **pool(scores, self.data)} for name, scores in log.scores.items()]
+                self.row(log, client)["status"] = "new"
+        faulty = self.job.outbound.faulty
+        log.metrics = [
+            {"scored": name, **pool(scores, self.data, faulty)} for name, scores in log.scores.items()
+        ]
 
     def models(
         self, state: State, round: int
@@ -149,55 +116,58 @@ class Federation:
     def _exports(
         self, clients: list[int], state: State, round: int, finetune: bool
     ) -> Iterator[tuple[int, Any]]:
-        ctx = Context(self.run, round + 1, self._sizes, scoring=True)
-        for done in self._dispatch("export", clients, state, ctx, finetune=finetune):
+        for done in self.dispatch("export", round + 1, clients, self.sender(state, round + 1), finetune):
             yield from done.results.items()
 
     def _scores(
         self, kind: Any, clients: list[int], state: State, round: int, finetune: bool = False
     ) -> dict[str, dict[int, Scored]]:
         scores: dict[str, dict[int, Scored]] = defaultdict(dict)
-        ctx = Context(self.run, round + 1, self._sizes, scoring=kind == "score")
-        for done in self._dispatch(kind, clients, state, ctx, finetune=finetune):
+        send, faulty = self.sender(state, round + 1, kind == "score"), self.job.outbound.faulty
+        for done in self.dispatch(kind, round + 1, clients, send, finetune):
             for client, models in done.results.items():
                 for name, scored in models.items():
-                    if not math.isfinite(scored.loss.sum()):
+                    if not (self.job.outbound.tolerant or math.isfinite(scored.loss.sum())):
                         raise Diverged(round, f"the {name} model's loss at client {client} is", self.run.lr)
-                    scores[name][client] = scored
+                    if name == "global" or client not in faulty:
+                        scores[name][client] = scored
         return dict(scores)
 
     def _enter(self, log: Log, column: str, scores: dict[int, Scored]) -> None:
         for client, scored in scores.items():
-            row = self._row(log, client)
+            row = self.row(log, client)
             if scored.samples[-1]:
                 row[column] = float(scored.correct[-1] / scored.samples[-1])
 
-    def _row(self, log: Log, client: int) -> Row:
+    def row(self, log: Log, client: int) -> Row:
         sizes = {"train_samples": self._train_sizes[client], "test_samples": self._test_sizes[client]}
         return log.clients.setdefault(
             client, {"round": log.round, "client": client, "status": "idle", **sizes}
         )
 
-    def _dispatch(
+    def sender(self, state: State, round: int, scoring: bool = True) -> Callable[[int], Message]:
+        ctx = Context(self.run, round, self._sizes, scoring)
+        return lambda client: self.server.send(state, client, ctx)
+
+    def dispatch(
         self,
         kind: Any,
+        round: int,
         clients: Sequence[int],
-        state: State | None,
-        ctx: Context,
-        log: Log | None = None,
+        send: Callable[[int], Message],
         finetune: bool = False,
+        apart: bool = False,
+        turns: Mapping[int, int] | None = None,
     ) -> Iterator[Done]:
         """Messages are made as the executor asks for tasks, so only those in flight take memory."""
 
         def order(client: int) -> Order:
-            message = Message() if state is None else self.server.send(state, client, ctx)
-            if log is not None:
-                log.costs["bytes_down"] += size(message)
-            return Order(client, message, self.states.get(client))
+            noise = self.job.guarantees.noise(client) if kind == "train" else 0.0
+            return Order(client, send(client), self.states.get(client), turns[client] if turns else 0, noise)
 
         sizes = self._sizes if kind == "train" else self._all_sizes
         groups = group(clients, sizes, TRAIN_PARTS if kind == "train" else 2 * self.workers(), self._per_task)
-        tasks = (Task(kind, ctx.round, [order(client) for client in each], finetune) for each in groups)
+        tasks = (Task(kind, round, [order(client) for client in each], finetune, apart) for each in groups)
         total, finished = max(1, sum(sizes[each].sum() for each in groups)), 0
         for each, done in zip(groups, self.execute(tasks), strict=True):
             self.paths += done.paths

@@ -23,8 +23,13 @@ from fedloom.engine.gpu.resident import make_table
 from fedloom.engine.runners import make_runner
 from fedloom.experiment import parts
 from fedloom.experiment.frozen import freeze
+from fedloom.experiment.speeds import read_speeds
 from fedloom.settings.errors import Refused
 from fedloom.settings.run import RunSettings
+from fedloom.stages import combinations
+from fedloom.stages.clock import Clock
+from fedloom.stages.guarantees import Guarantees
+from fedloom.stages.outbound import Outbound
 
 CPU = torch.device("cpu")
 
@@ -43,6 +48,7 @@ class Blueprint:
     data: FederatedData
     models: Sequence[Model]  # the run's, then those that the clients take in turn, if any
     criterion: Criterion
+    private: bool
 
     def table(self, device: torch.device) -> Table:
         return make_table(self.data, device, parts.dtype_of(self.models[0].module))
@@ -58,7 +64,19 @@ class Blueprint:
     def site(self, device: torch.device, engine: str) -> Site:
         table = self.table(device)
         hooks = self.hooks(table)
-        return Site(hooks, table, make_runner([each.net for each in hooks], engine))
+        return Site(
+            hooks,
+            table,
+            make_runner([each.net for each in hooks], engine),
+            Outbound(hooks[0], table.sizes, self.private),
+        )
+
+
+def resolve(run: RunSettings, algorithm: Algorithm) -> RunSettings:
+    """`run` with the defaults of its algorithm and its stages, unless these cannot be combined."""
+    run = combinations.with_defaults(algorithm.resolve(run))
+    combinations.check_settings(run, algorithm)
+    return run
 
 
 class Job:
@@ -73,7 +91,11 @@ class Job:
         criterion: Criterion = nn.functional.cross_entropy,
     ) -> None:
         facts = {"clients": data.clients, "horizon": run.horizon or max(run.rounds, 1)}
-        self.run, self.algorithm, self.data = algorithm.resolve(run).model_copy(update=facts), algorithm, data
+        self.run, self.algorithm, self.data = (
+            resolve(run, algorithm).model_copy(update=facts),
+            algorithm,
+            data,
+        )
         if self.run.optimizer == "adam" and self.run.momentum:
             raise Refused("momentum is a setting of SGD, and Adam has its own. Leave momentum out.")
         if self.run.augment != "none" and len(data.shape) != 3:
@@ -94,14 +116,21 @@ class Job:
             self.frozen = models[0].module.state_dict()
             top, self.data = freeze(models[0].module, data, run)
             models = [Model(top, None)]
-        self.blueprint = Blueprint(self.run, algorithm.client, self.data, models, criterion)
+        local = "local" in algorithm.privacy
+        self.private = local or self.run.dp != "none"
+        self.blueprint = Blueprint(self.run, algorithm.client, self.data, models, criterion, self.private)
         self.clients = self.blueprint.hooks(self.blueprint.table(CPU))
         self._check_models()
         first = self.clients[0]
         if self.run.finetune_epochs and not first.has_global:
             raise Refused(f"{algorithm.name} has no global model to fine-tune. Leave finetune_epochs out.")
         self.server: Server = algorithm.server(first.net, self.run, first.common)
-        self.shared = first.initial.only(first.shared())
+        self.shared, sizes = first.initial.only(first.shared()), data.sizes
+        self.speeds = read_speeds(run.speeds, data)
+        self.clock = Clock(self.run, sizes, self.speeds)
+        self.outbound = Outbound(first, sizes, self.private)
+        self.guarantees = Guarantees(first, sizes, local)
+        combinations.check_job(self.clients, sizes, self.guarantees)
 
     def _model(self, recipe: parts.Recipe) -> Model:
         with seeded(self.run.seed):
@@ -135,6 +164,8 @@ class Job:
 
     def seconds(self, rounds: int) -> float:
         """A rough guess of the time on one core, to tell whether starting workers would pay."""
-        per_sample = 5e-6 + 4e-11 * max(client.net.cost for client in self.clients)
+        per_sample = (5e-6 + 4e-11 * max(client.net.cost for client in self.clients)) * (
+            1 + self.run.per_sample
+        )
         passes = 2 * self.run.join * self.run.epochs + 0.5 / self.run.eval_every
         return rounds * (len(self.data.train.rows) * passes * per_sample + 1e-3 * self.data.clients)

@@ -6,6 +6,7 @@ from typing import Any
 import fedloom.algorithms  # noqa: F401  (registers them)
 from fedloom.core.algorithm import REGISTRY
 from fedloom.models import MODELS
+from fedloom.stages.combinations import fitting
 
 
 def algorithms() -> list[dict[str, Any]]:
@@ -20,6 +21,7 @@ def algorithms() -> list[dict[str, Any]]:
             },
             "defaults": each.defaults,
             "client_models": each.client.mixed,
+            "stages": fitting(each),
         }
         for each in sorted(REGISTRY.values(), key=lambda each: (each.family, each.name))
     ]

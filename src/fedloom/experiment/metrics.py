@@ -1,6 +1,6 @@
 """Pool the clients' scores of one model into a row of metrics.csv."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,8 @@ from fedloom.core.data import FederatedData
 from fedloom.core.scores import PARTS, Scored
 
 
-def pool(scores: Mapping[int, Scored], data: FederatedData) -> dict[str, Any]:
-    """A score with no samples behind it is left out, not made 0."""
+def pool(scores: Mapping[int, Scored], data: FederatedData, faulty: Collection[int] = ()) -> dict[str, Any]:
+    """A score with no samples behind it is left out, not made 0. Those by client leave out the `faulty`."""
     clients = sorted(scores)
     samples, correct, loss, with_loss = (np.array([scores[c][i] for c in clients]) for i in range(4))
     row: dict[str, Any] = {}
@@ -22,14 +22,13 @@ def pool(scores: Mapping[int, Scored], data: FederatedData) -> dict[str, Any]:
     if (tested := samples[:, -1] > 0).any():
         labels = data.y[np.concatenate([data.test[client] for client in clients])]
         probabilities = np.concatenate([scores[client].test_probabilities for client in clients])
-        shares = np.sort(correct[tested, -1] / samples[tested, -1])
-        row["test_accuracy_by_client"], row["test_accuracy_deviation"] = (
-            float(shares.mean()),
-            float(shares.std()),
-        )
-        row["test_accuracy_worst"] = float(shares[: -(-len(shares) // 10)].mean())
         row["test_balanced_accuracy"] = balanced_accuracy(labels, probabilities.argmax(1))
         row["test_auc"] = auc(labels, probabilities)
+    if (tested := tested & ~np.isin(clients, list(faulty))).any():
+        shares = np.sort(correct[tested, -1] / samples[tested, -1])
+        row["test_accuracy_by_client"] = float(shares.mean())
+        row["test_accuracy_deviation"] = float(shares.std())
+        row["test_accuracy_worst"] = float(shares[: -(-len(shares) // 10)].mean())
     return row
 
 

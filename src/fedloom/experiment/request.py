@@ -16,7 +16,7 @@ from fedloom.core.data import FederatedData
 from fedloom.data import catalogue_name, load
 from fedloom.data.reserving import reserve
 from fedloom.experiment import parts, usercode
-from fedloom.experiment.job import Job
+from fedloom.experiment.job import Job, resolve
 from fedloom.settings.errors import Refused
 from fedloom.settings.files import named
 from fedloom.settings.references import OBJECT, anchored, file_reference, listed
@@ -54,8 +54,8 @@ class Request:
                     f"fedloom.resume(folder, {setting}=...) or fedloom.run(file, {setting}=...)."
                 )
         values |= {"data": _data_name(data), "algorithm": _name(algorithm), "model": _model_name(model)}
-        if isinstance(values.get("image_folder"), str):
-            values["image_folder"] = str(Path(values["image_folder"]).expanduser().absolute())
+        for name in (name for name in ("image_folder", "speeds") if isinstance(values.get(name), str)):
+            values[name] = str(Path(values[name]).expanduser().absolute())
         values["client_models"] = ",".join(map(_model_name, others)) or None
         return cls(
             check(RunSettings, values),
@@ -76,7 +76,7 @@ class Request:
         algorithm = parts.find_algorithm(self.algorithm)
         if isinstance(self.algorithm, str) and not file_reference(self.algorithm):
             self.run = self.run.model_copy(update={"algorithm": algorithm.name})
-        algorithm.resolve(self.run)  # a bad setting is refused before the data is read
+        resolve(self.run, algorithm)  # a bad setting is refused before the data is read
         self._sources = [parts.find_model(model, self.run.pretrained) for model in self.models]
         return Job(self.run, algorithm, self.load(), self._sources)
 
@@ -96,6 +96,18 @@ class Request:
         config["set"] = {name: value for name, value in config.pop("set").items() if value is not None}
         return config
 
+    def _privacy_facts(self, job: Job) -> dict[str, Any]:
+        """Scores may be published if they are on all of a test set that belongs to no client."""
+        run, data = job.run, job.original
+        official = catalogue_name(run.data) is not None and data.recipe.get("own_test_set", False)
+        whole = data.new is None and (run.eval_clients or data.clients) >= data.clients
+        facts = (
+            {"public_test": whole and (run.public_test or official), **job.guarantees.facts()}
+            if job.private
+            else {}
+        )
+        return facts | ({"faulty_clients": sorted(job.outbound.faulty)} if job.outbound.faulty else {})
+
     def _facts(self, job: Job) -> dict[str, Any]:
         data, modules = job.original, [model.module for model in job.blueprint.models]
         code = [job.algorithm.client, job.algorithm.server, *self._sources]
@@ -112,7 +124,8 @@ class Request:
             for each in self._sources
             if isinstance(each, nn.Module)
         ]
-        return {
+        code += [sorted(job.speeds.items())] * bool(job.speeds)
+        return self._privacy_facts(job) | {
             "data": data.name,
             "classes": list(data.classes),
             "client_names": data.client_names and list(data.client_names),

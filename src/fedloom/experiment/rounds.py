@@ -10,17 +10,20 @@ from typing import Any
 
 from fedloom.core.data import FederatedData
 from fedloom.core.trees import State
-from fedloom.experiment.federation import Federation, Log, Row
+from fedloom.experiment.federation import Federation
+from fedloom.experiment.log import Log, Row
 from fedloom.experiment.metrics import predictions
+from fedloom.results import files
 from fedloom.results.folder import RunFolder
 from fedloom.results.progress import Progress
 from fedloom.results.report import write_report
 from fedloom.settings.errors import Diverged, FedloomError
 
 Listener = Callable[[Log, FederatedData], object]  # hears of each scored round
+Watcher = Callable[[Federation, State, int], dict[str, float]]  # gives scalars before each round
 COMMIT_SHARE = 0.04  # of the time, at most
 COMMIT_SECONDS = 30.0  # between commits, at most, unless one round takes longer
-COSTS = ("train_seconds", "eval_seconds", "round_seconds", "bytes_up", "bytes_down")
+COSTS = ("train_seconds", "eval_seconds", "round_seconds", "bytes_up", "bytes_down", "bytes_wasted")
 
 
 class Rounds:
@@ -33,9 +36,10 @@ class Rounds:
         folder: RunFolder,
         progress: Progress,
         listeners: Sequence[Listener],
+        watch: Watcher | None = None,
     ) -> None:
         self.federation, self.folder, self.progress, self.listeners = federation, folder, progress, listeners
-        self.run = federation.run
+        self.run, self.guarantees, self.watch = federation.run, federation.job.guarantees, watch
         self._stop = False
 
     def complete(self, saved: State | None) -> None:
@@ -67,6 +71,10 @@ class Rounds:
             note = f"Stopped after round {self.round}, chosen on {part} data, by patience."
             self.folder.facts["notes"] = list(dict.fromkeys([*self.folder.facts["notes"], note]))
             self.progress.say(note)
+        if self.round < self.run.rounds and self.guarantees.exhausted:
+            note = f"Stopped after round {self.round}, as another would overspend the privacy budget."
+            self.folder.facts["privacy_notes"] = [note]
+            self.progress.say(note)
         self._finish("done")
 
     def _take_up(self, saved: State | None) -> None:
@@ -76,16 +84,18 @@ class Rounds:
         self.costs: Counter[str] = Counter(saved.costs if saved else {})  # since the last row of metrics
         self.best, self.stale = saved.patience if saved else (-1.0, 0)
         self.federation.paths = Counter(saved.paths if saved else {})
+        self.federation.schedule.take_up(saved.schedule if saved else State())
         self._ended = self._committed = time.perf_counter()
         self._commit_cost = 0.0
 
     def _advance(self, last: int, listeners: Sequence[Listener]) -> None:
-        while self.round < last and not self._out_of_patience():
+        while self.round < last and not (self.round >= 0 and self._over()):
             log = self._round(self.round + 1)
             self.folder.record(log.metrics, [row for _, row in sorted(log.clients.items())], log.scalars)
             self.progress.round(log.round, log.metrics)
             waited = time.perf_counter() - self._committed
-            if waited >= min(COMMIT_SECONDS, self._commit_cost / COMMIT_SHARE) or self._stop:
+            due = waited >= min(COMMIT_SECONDS, self._commit_cost / COMMIT_SHARE)
+            if due or self._stop or self.guarantees.private:  # a private round that is lost has been paid for
                 self._commit()
             for listen in listeners if log.metrics else ():
                 listen(log, self.federation.data)
@@ -96,19 +106,22 @@ class Rounds:
 
     def _round(self, round: int) -> Log:
         log, run, started = Log(round), self.run, time.perf_counter()
+        if self.watch and round:
+            log.note(None, self.watch(self.federation, self.state, round))
         self.federation.advance = lambda share: self.progress.advance(round, 0.7 * share)
         state = self.federation.train(self.state, log) if round else self.federation.start(log)
-        trained = time.perf_counter()
-        if round % run.eval_every == 0 or round == run.rounds:
+        if self.guarantees.fresh:  # before anything that rests on this round is shown or saved
+            self.folder.charge(round, self.guarantees.fresh)
+            self.guarantees.fresh = []
+        trained, last = time.perf_counter(), round == run.rounds or self.guarantees.exhausted
+        if round % run.eval_every == 0 or last:
             self.federation.advance = lambda share: self.progress.advance(round, 0.7 + 0.3 * share)
-            adapt = round == run.rounds or (
-                run.finetune_every is not None and round % run.finetune_every == 0
-            )
+            adapt = last or (run.finetune_every is not None and round % run.finetune_every == 0)
             self.federation.score(state, log, adapt)
             self._watch(log)
             if self._out_of_patience() and not adapt:
                 self.federation.score(state, log, True)
-            if round == run.rounds or self._out_of_patience():
+            if last or self._out_of_patience():
                 self.folder.save_predictions(predictions(log.scores, self.federation.data))
         now = time.perf_counter()
         self.costs.update(log.costs)
@@ -121,6 +134,9 @@ class Rounds:
         )
         if log.metrics:
             shared: Row = {"round": round} | {name: self.costs[name] for name in COSTS}
+            shared["simulated_seconds"] = self.federation.schedule.now
+            if self.guarantees.private:
+                shared["epsilon"] = self.guarantees.epsilon
             if seen := log.costs["seen"]:
                 shared |= {
                     "local_loss": log.costs["loss"] / seen,
@@ -133,9 +149,14 @@ class Rounds:
 
     def _watch(self, log: Log) -> None:
         rows = {row["scored"]: row for row in log.metrics}
+        if not rows:
+            return
         row = rows["personal" if "personal" in rows and not self.run.finetune_epochs else next(iter(rows))]
         accuracy: float = row["val_accuracy"] if "val_accuracy" in row else row.get("test_accuracy", 0.0)
         self.best, self.stale = (accuracy, 0) if accuracy > self.best else (self.best, self.stale + 1)
+
+    def _over(self) -> bool:
+        return self._out_of_patience() or self.guarantees.exhausted
 
     def _out_of_patience(self) -> bool:
         return self.run.patience is not None and self.stale >= self.run.patience
@@ -143,15 +164,24 @@ class Rounds:
     def _commit(self) -> None:
         if self.round >= 0 and self.round != self.folder.round:
             started = time.perf_counter()
-            books = {"costs": dict(self.costs), "paths": dict(self.federation.paths)}
-            self.folder.commit(
-                self.round, State(server=self.state, patience=(self.best, self.stale), **books)
+            books = State(
+                server=self.state,
+                patience=(self.best, self.stale),
+                costs=dict(self.costs),
+                paths=dict(self.federation.paths),
+                schedule=self.federation.schedule.saved(),
+                ledger=self.folder.ledger_length,
             )
+            self.folder.commit(self.round, books)
             self._committed = time.perf_counter()
             self._commit_cost = self._committed - started
 
     def _save_models(self) -> None:
         self.federation.advance = lambda share: None
+        if self.guarantees.private:  # no model may lie beside an older, smaller ε
+            self.folder.facts |= self.guarantees.facts()
+            with files.writing(self.folder.path):
+                self.folder.summarise("running")
         for client, (state_dict, work) in self.federation.models(self.state, self.round):
             self.folder.save_model(self.federation.job.frozen | state_dict, client, work)
 
@@ -160,8 +190,10 @@ class Rounds:
             "workers": self.federation.workers(),
             "steps": dict(self.federation.paths),
         }
+        facts |= self.guarantees.facts() if self.guarantees.private else {}
         self.folder.finish(status, engine=engine, **facts)
-        write_report(self.folder.path)
+        for path in {self.folder.path, self.folder.root}:
+            write_report(path)
 
     @contextmanager
     def _deferring_signals(self) -> Iterator[None]:

@@ -8,16 +8,19 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from fedloom.core.trees import State
 from fedloom.engine import machine
-from fedloom.experiment.federation import Federation, Row
+from fedloom.experiment.federation import Federation
 from fedloom.experiment.hosting import Hosts, reproducible
 from fedloom.experiment.job import Job
+from fedloom.experiment.log import Row
 from fedloom.experiment.request import Request
-from fedloom.experiment.rounds import Listener, Rounds
+from fedloom.experiment.rounds import Listener, Rounds, Watcher
 from fedloom.results.board import board_writer, write_scalars
 from fedloom.results.folder import RunFolder
+from fedloom.results.private import PrivateFolder
 from fedloom.results.progress import Progress
-from fedloom.results.result import CONFIG, SUMMARY, Result
+from fedloom.results.result import CONFIG, PRIVATE, SUMMARY, Result
 from fedloom.settings.errors import Refused
 from fedloom.settings.files import overlay, read_toml
 from fedloom.settings.names import plain
@@ -75,28 +78,31 @@ def carry_out(
     progress: bool = True,
     on_round: OnRound | None = None,
     listen: Listener | None = None,
+    watch: Watcher | None = None,
 ) -> Result:
     devices = machine.choose_devices(request.execution.device if request.execution.cluster is None else "cpu")
     with ExitStack() as stack:
         stack.enter_context(reproducible())
         board = board_writer() if request.execution.tensorboard else None
         folder: RunFolder | None = None
-        if resume and path and (path / SUMMARY).exists():
-            folder = stack.enter_context(RunFolder.open(path))
+        if resume and path and any((each / SUMMARY).exists() for each in (path, path / PRIVATE)):
+            folder = stack.enter_context(open_folder(path))
             job, saved = _continue(request, folder)
         else:
             job, saved = request.prepare()[0], None
+            job.guarantees.take_up([])
         left = job.run.rounds - (folder.round or 0 if folder else 0)
         hosts = hosts or stack.enter_context(Hosts())
         host = stack.enter_context(hosts.choose(job, left, request.execution, devices))
         execute = host.serve(job.builder(request.execution.engine))
         if folder is None:
             counts = {"train": job.data.counts(job.data.train), "test": job.data.counts(job.data.test)}
-            created = RunFolder.create(path or new_folder(job.algorithm.name), *request.prepare()[1:], counts)
+            kind = PrivateFolder if job.private else RunFolder
+            created = kind.create(path or new_folder(job.algorithm.name), *request.prepare()[1:], counts)
             folder = stack.enter_context(created)
         engine = {"device": ",".join(map(str, devices))}
         folder.facts |= {"engine": engine, "hardware": machine.describe(devices[0])}
-        display = stack.enter_context(Progress(folder.path, job.run.rounds, folder.round, progress))
+        display = stack.enter_context(Progress(folder.root, job.run.rounds, folder.round, progress))
         for note in folder.facts["notes"]:
             display.say(note)
         listeners: list[Listener] = [listen] if listen else []
@@ -108,9 +114,17 @@ def carry_out(
         if on_round:
             listeners.append(lambda log, _: on_round(log.metrics))
         Rounds(
-            Federation(job, execute, folder.states, lambda: host.workers), folder, display, listeners
+            Federation(job, execute, folder.states, lambda: host.workers), folder, display, listeners, watch
         ).complete(saved)
-    return Result(folder.path)
+    return Result(folder.root)
+
+
+def open_folder(path: Path) -> RunFolder:
+    if (path / PRIVATE / SUMMARY).exists():
+        return PrivateFolder.open(path)
+    if "privacy" in Result(path).whole.summary:
+        raise Refused(f"{path} is the private part of a run. Give the run's own folder, which holds it.")
+    return RunFolder.open(path)
 
 
 def resume(folder: Location, /, **options: Any) -> Result:
@@ -126,7 +140,7 @@ def _continue(request: Request, folder: RunFolder) -> tuple[Job, Any]:
     """Check that the request is the folder's run, and go back to its last commit."""
     stored, rounds = folder.config, request.run.rounds
     if rounds < (folder.round or 0):
-        raise Refused(f"{folder.path} is already at round {folder.round}. Give at least that many rounds.")
+        raise Refused(f"{folder.root} is already at round {folder.round}. Give at least that many rounds.")
     horizon = stored.get("horizon", max(stored["rounds"], 1))
     request.run = request.run.model_copy(update={"horizon": request.run.horizon or horizon})
     job, config, facts = request.prepare()
@@ -134,13 +148,18 @@ def _continue(request: Request, folder: RunFolder) -> tuple[Job, Any]:
     if facts["data_fingerprint"] != folder.facts["data_fingerprint"]:
         changes.append("the data, its labels or its split")
     if facts["code_fingerprint"] != folder.facts["code_fingerprint"] and not changes:
-        changes.append("the code of the model or the algorithm, or the version of Python that runs it")
+        changes.append(
+            "the code of the model or the algorithm, the speeds, or the version of Python that runs it"
+        )
     if changes:
         raise Refused(
-            f"{folder.path} cannot be continued, because this has changed since it began: "
+            f"{folder.root} cannot be continued, because this has changed since it began: "
             f"{'; '.join(changes)}. "
             "Undo the change, or start a new run in another folder."
         )
+    job.guarantees.take_up(folder.charges((folder.saved() or State()).get("ledger", 0)))
+    if rounds > stored["rounds"] and job.guarantees.exhausted:
+        raise Refused(f"{folder.root} has spent its privacy budget. Start a new run, with a larger one.")
     saved = folder.restore()
     if config != stored:
         folder.configure(config)
@@ -156,6 +175,7 @@ def _differences(stored: Mapping[str, Any], config: Mapping[str, Any], job: Job)
         "rounds",
         "data",
         "image_folder",
+        "speeds",
         *(name for name in ("model", "algorithm") if ":" in str(config.get(name))),
     )
     defaults = {name: field.default for name, field in type(job.run).model_fields.items()}

@@ -54,10 +54,10 @@ FLAGS = [
     Flag("-ml --max_len", int),
     Flag("-fs --few_shot", int),
     Flag("-cdr --client_drop_rate", float, "drop_rate"),
-    Flag("-tsr --train_slow_rate", float),
-    Flag("-ssr --send_slow_rate", float),
+    Flag("-tsr --train_slow_rate", float, "slow_rate"),
+    Flag("-ssr --send_slow_rate", float, "slow_link_rate"),
     Flag("-ts --time_select", boolean),
-    Flag("-tth --time_threthold", float),
+    Flag("-tth --time_threthold", float, "deadline"),
     Flag("-bt --beta", float, own="pfedme:beta fedntd:beta fml:beta fedcac:beta per-fedavg:beta"),
     Flag(
         "-lam --lamda",

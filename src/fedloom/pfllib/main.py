@@ -9,18 +9,24 @@ from typing import Any
 import h5py
 import numpy as np
 
+from fedloom.core.context import Context
 from fedloom.core.data import FederatedData
 from fedloom.core.scores import Scored
-from fedloom.experiment.federation import Log
+from fedloom.core.trees import State
+from fedloom.experiment.exposure import BARE, Exposure, NotApplicable, check_applicable
+from fedloom.experiment.federation import Federation
 from fedloom.experiment.hosting import Hosts
+from fedloom.experiment.log import Log
 from fedloom.experiment.metrics import area
 from fedloom.experiment.request import Request
 from fedloom.experiment.running import carry_out
 from fedloom.pfllib.flags import parse
 from fedloom.pfllib.translation import translate
 from fedloom.results.result import Result
+from fedloom.settings.auditing import AuditSettings
 from fedloom.settings.commands import command
 from fedloom.settings.errors import Refused
+from fedloom.settings.schema import check
 
 
 def main(arguments: list[str]) -> None:
@@ -33,7 +39,16 @@ def main(arguments: list[str]) -> None:
     )
     if not 0 <= first < times:
         raise Refused(f"-pv {first} with -t {times} leaves no run. -t counts the earlier runs too.")
-    Request.of(settings).job()  # what cannot be right is refused before an earlier result is moved
+    job, watch = Request.of(settings).job(), None  # refusals come before an earlier result is moved
+    if flags.get("dlg_eval"):
+        if (gap := flags.get("dlg_gap", 100)) < 1:
+            raise Refused("-dlgg is the number of rounds between audits. Give at least 1.")
+        audit = check(AuditSettings, {"batches": flags.get("batch_num_per_client", 2)})
+        try:
+            check_applicable(job)
+            watch = functools.partial(_audit, gap, audit)
+        except NotApplicable as reason:
+            notes.append(f"-dlg has no effect. {reason}")
     print("\n".join(["=" * 50, *(f"{name} = {value}" for name, value in flags.items()), "=" * 50]))
     with Hosts() as hosts:
         for number in range(first, times):
@@ -42,7 +57,10 @@ def main(arguments: list[str]) -> None:
                 print(note, file=sys.stderr)
             print(f"\n============= Running time: {number}th =============")
             _conclude(
-                carry_out(Request.of(own), folder, hosts=hosts, progress=False, listen=_show), _h5(folder)
+                carry_out(
+                    Request.of(own), folder, hosts=hosts, progress=False, listen=_show, watch=watch
+                ).whole,
+                _h5(folder),
             )
     files = (_h5(Path(f"../results/{stem}_{number}")) for number in range(times))
     best = [_best(file) for file in files if file.exists()]
@@ -76,6 +94,22 @@ def _show(log: Log, data: FederatedData) -> None:
         print("-" * 25, "time cost", "-" * 25, rows[name]["round_seconds"], flush=True)
     if "new-adapted" in rows:
         _evaluation("new clients", rows["new-adapted"], log.scores["new-adapted"], data)
+
+
+def _audit(
+    gap: int, settings: AuditSettings, federation: Federation, state: State, round: int
+) -> dict[str, float]:
+    if (round - 1) % gap:
+        return {}
+    ctx = Context(federation.run, round, federation.data.sizes)
+    exposure = Exposure(federation.job, state, federation.states, round, settings)
+    found = exposure.summary(
+        list(exposure.attacks(federation.server.select(state, np.array(ctx.members), ctx))), BARE
+    )
+    name, unit = ("psnr", " dB") if exposure.images else ("mse", "")
+    print(f"{name.upper()} value is {found[name]:.2f}{unit}" if name in found else "PSNR error")
+    print(f"The mean training sample scores {found[f'baseline_{name}']:.2f}{unit}", flush=True)
+    return {f"audit_{key}": value for key, value in found.items()}
 
 
 def _evaluation(whose: str, row: dict[str, Any], scores: dict[int, Scored], data: FederatedData) -> None:

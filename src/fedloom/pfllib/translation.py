@@ -12,10 +12,8 @@ from fedloom.settings.names import plain
 
 PARTNERS = ("in-turn", "least-similar", "most-similar")
 TEXT = ("fasttext", "textcnn", "lstm", "bilstm", "transformer")
-_FROM_DATA, _UNTIMED = "it is taken from the data", "slow clients are not simulated"
-IDLE = dict.fromkeys(("num_classes", "vocab_size", "max_len"), _FROM_DATA)
-IDLE |= dict.fromkeys(("train_slow_rate", "send_slow_rate", "time_threthold"), _UNTIMED)
-IDLE |= dict.fromkeys(("dlg_eval", "dlg_gap", "batch_num_per_client"), "there is no gradient-inversion test")
+IDLE = dict.fromkeys(("num_classes", "vocab_size", "max_len"), "it is taken from the data")
+IDLE |= dict.fromkeys(("dlg_gap", "batch_num_per_client"), "it needs -dlg True")
 
 
 def translate(flags: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
@@ -38,6 +36,10 @@ def translate(flags: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         "model": model,
         "rounds": 2000,
     }
+    if left.pop("dlg_eval", False):  # the audit is no setting of the run
+        left = {
+            name: value for name, value in left.items() if name not in ("dlg_gap", "batch_num_per_client")
+        }
     if new:
         settings |= {"new_from": clients, "new_epochs": left.pop("fine_tuning_epoch_new", 0)}
     if left.pop("learning_rate_decay", False):

@@ -22,6 +22,13 @@ DASHES = [[1, 0], [7, 4], [2, 3], [11, 3, 2, 3], [14, 5], [7, 3, 2, 3, 2, 3]]
 NAMED_CLIENTS = 40  # more would not leave room for a label each
 SHOWN_CLIENTS = 200
 SHOWN_CLASSES = 100
+AXES = {  # each one's cost, its unit and its title
+    "round": ("round", 1, "Round"),
+    "bytes": ("bytes", 1e6, "Megabytes sent, both ways"),
+    "seconds": ("round_seconds", 1, "Seconds"),
+    "simulated": ("simulated_seconds", 1, "Simulated seconds"),
+    "epsilon": ("epsilon", 1, "Privacy spent, ε"),
+}
 
 _FONT = {"labelFontSize": 12, "titleFontSize": 12, "titleFontWeight": "normal"}
 _STYLE = {
@@ -69,6 +76,11 @@ def fitted(spec: Spec, height: bool = True) -> Spec:
     )
 
 
+def thinned(points: Points, most: int) -> Points:
+    """At most about `most`, the first and the last among them."""
+    return [*points[: -1 : math.ceil(len(points) / most) or 1], *points[-1:]]
+
+
 def curves(
     lines: Mapping[str, Points],
     title: str,
@@ -79,7 +91,7 @@ def curves(
 ) -> Spec:
     """A line per name. Absent and non-finite values are left out."""
     finite = {
-        name: [p for p in points if p[1] is not None and math.isfinite(p[1])]
+        name: [p for p in points if p[1] is not None and math.isfinite(p[0] + p[1])]
         for name, points in lines.items()
     }
     drawn = [(printable(name), points) for name, points in finite.items() if points]
@@ -238,6 +250,17 @@ def client_scores(accuracies: Mapping[int, float], client_names: Sequence[str] |
         ],
     }
     return _chart(values if accuracies else [], mark=mark, encoding=encoding)
+
+
+def participation(updates: np.ndarray) -> Spec:
+    """How many clients had how many of their updates accepted."""
+    values = [{"x": x, "y": y} for x, y in np.column_stack(np.unique(updates, return_counts=True)).tolist()]
+    whole = {"axis": {"tickMinStep": 1}}
+    x, y = _number("x", "Updates accepted", scale={"padding": 12}, **whole), _number("y", "Clients", **whole)
+    tooltip = [_number("x", "Updates accepted"), _number("y", "Clients")]
+    return _chart(
+        values, mark={"type": "bar", "color": COLOURS[0]}, encoding={"x": x, "y": y, "tooltip": tooltip}
+    )
 
 
 def confusion(labels: np.ndarray, predicted: np.ndarray, classes: Sequence[str] | None) -> Spec:

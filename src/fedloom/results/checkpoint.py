@@ -61,9 +61,12 @@ class Checkpoint:
                 files.verify(self._server, server["crc"])
         self.states = ClientStates(self.logs[JOURNAL], budget)
 
+    def saved(self) -> State | None:
+        return read_state(self._server, "server") if self._server else None
+
     def restore(self) -> State | None:
         """Discard all that was written after the last commit, and return its server state."""
-        state = read_state(self._server, "server") if self._server else None
+        state = self.saved()
         for log in self.logs.values():
             log.trim()
         for path in set(self.folder.glob("*.safetensors")).difference([self._server], self.states.paths()):

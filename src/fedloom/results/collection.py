@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fedloom.results import files
-from fedloom.results.result import SUMMARY, Result
+from fedloom.results.result import COSTS, SUMMARY, Result
 from fedloom.settings.errors import Refused
 
 SWEEP = "sweep.json"
@@ -23,8 +23,11 @@ _NO_DIFFERENCE = ("seed", "split_seed", "eval_every", "finetune_every")
 Source = str | os.PathLike[str] | Result
 
 
-def find_runs(sources: Iterable[Source]) -> list[tuple[Result, str]]:
-    """The runs in run folders, sweeps and folders of those, each with the name of its variant."""
+def find_runs(sources: Iterable[Source], private: bool = False) -> list[tuple[Result, str]]:
+    """The runs in run folders, sweeps and folders of those, each with the name of its variant.
+
+    Of a private run it is the part that may be shared, or with `private` all of it.
+    """
     found: dict[Path, str] = {}
     for source in sources:
         path = source.path if isinstance(source, Result) else Path(source).expanduser()
@@ -34,7 +37,7 @@ def find_runs(sources: Iterable[Source]) -> list[tuple[Result, str]]:
         found |= {each: variant for each, variant in inside.items() if each.resolve() not in seen}
     if not found:
         raise Refused("Give at least one run or sweep.")
-    return [(Result(path), variant) for path, variant in found.items()]
+    return [(Result(path).whole if private else Result(path), variant) for path, variant in found.items()]
 
 
 def _search(path: Path, depth: int) -> Iterator[tuple[Path, str]]:
@@ -69,7 +72,9 @@ class Arm:
     label: str = ""
 
     def values(self, column: str) -> list[float]:
-        return [value for run in self.runs if (value := run.scores[self.scored].get(column)) is not None]
+        return [
+            value for run in self.runs if (value := run.scores.get(self.scored, {}).get(column)) is not None
+        ]
 
     def mean(self, column: str) -> float | None:
         return statistics.fmean(values) if (values := self.values(column)) else None
@@ -81,19 +86,21 @@ class Arm:
     def test_data(self) -> frozenset[str]:
         return frozenset(run.summary.get("test_fingerprint", "") for run in self.runs)
 
-    def series(self, column: str) -> np.ndarray:
-        """Round, megabytes, seconds, and the mean, deviation and count of `column`, where every seed has
-        it."""
+    def series(self, column: str) -> dict[str, np.ndarray]:
+        """The `round`, its costs, and the `mean` and `deviation` of `column`, where every seed has it."""
         runs = self.runs or self.unfinished[:1]
         curves = [dict(run.curve(column, self.scored)) for run in runs]
         rounds = sorted(set.intersection(*map(set, curves)))
         values = np.array([[curve[round] for round in rounds] for curve in curves])
-        costs = np.mean([[run.costs[round] for round in rounds] for run in runs], axis=0).reshape(-1, 4)
+        costs = {
+            name: np.mean([[run.costs[round][name] for round in rounds] for run in runs], axis=0)
+            for name in COSTS
+        }
         spread = values.std(0, ddof=1) if len(runs) > 1 else np.zeros(len(rounds))
-        return np.column_stack([rounds, costs[:, 0] / 1e6, costs[:, 1], values.mean(0), spread])
+        return {"round": np.array(rounds), **costs, "mean": values.mean(0), "deviation": spread}
 
     @functools.cached_property
-    def accuracies(self) -> np.ndarray:
+    def accuracies(self) -> dict[str, np.ndarray]:
         return self.series("test_accuracy")
 
 
@@ -126,7 +133,7 @@ def gather(found: Sequence[tuple[Result, str]]) -> list[Arm]:
                 Arm(
                     settings,
                     scored,
-                    [run for run in done if scored in run.scores],
+                    [run for run in done if scored in run.scores or not run.scores],
                     [run for run in runs if run not in done],
                 )
             )
@@ -167,7 +174,7 @@ def within_noise(arm: Arm, other: Arm) -> bool:
     from scipy.special import stdtrit
 
     a, b = (np.array(each.values("test_accuracy")) for each in (arm, other))
-    gap, samples = abs(a.mean() - b.mean()), arm.runs[0].counts["test"].sum()
+    gap, samples = abs(a.mean() - b.mean()), arm.runs[0].test_samples
     if gap <= 1.96 * math.sqrt((a.mean() * (1 - a.mean()) + b.mean() * (1 - b.mean())) / samples):
         return True
     if (

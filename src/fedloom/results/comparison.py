@@ -12,31 +12,32 @@ import numpy as np
 from fedloom.results import charts, pages
 from fedloom.results.collection import Arm, Source, describe, find_runs, gather, within_noise
 from fedloom.results.report import details
-from fedloom.results.result import Result
+from fedloom.results.result import COSTS, Result
 
 DRAWN, DETAILED = 12, 24  # arms
 POINTS = 250  # per line
-AXES = {"round": (0, "Round"), "bytes": (1, "Megabytes sent, both ways"), "seconds": (2, "Seconds")}
 TITLES = {"test_accuracy": "Test accuracy, by sample", "train_loss": "Training loss", "test_auc": "Test AUC"}
 
 
-def ranked(sources: Iterable[Source]) -> list[Arm]:
-    return sorted(gather(find_runs(sources)), key=lambda arm: -(arm.mean("test_accuracy") or -1))
+def ranked(sources: Iterable[Source], private: bool = False) -> list[Arm]:
+    return sorted(gather(find_runs(sources, private)), key=lambda arm: -(arm.mean("test_accuracy") or -1))
 
 
 def curves(arms: Sequence[Arm], column: str = "test_accuracy", against: str = "round") -> charts.Spec:
     """Each arm's mean over its seeds, in a band of one standard deviation."""
-    lines, (axis, title) = {}, AXES[against]
+    lines, (cost, unit, title) = {}, charts.AXES[against]
     for arm in arms[:DRAWN]:
         series = arm.accuracies if column == "test_accuracy" else arm.series(column)
-        thinned = np.concatenate([series[: -1 : math.ceil(len(series) / POINTS) or 1], series[-1:]])
-        lines[arm.label] = thinned[:, [axis, 3, 4]].tolist()
+        points = np.column_stack([series[cost] / unit, series["mean"], series["deviation"]]).tolist()
+        lines[arm.label] = charts.thinned(points, POINTS)
     name = TITLES.get(column, column.replace("_", " ").capitalize())
     return charts.curves(lines, name, percent="accuracy" in column, against=title)
 
 
-def write_comparison(sources: Iterable[Source], file: Path, target: float | None = None) -> Path:
-    arms = ranked(sources)
+def write_comparison(
+    sources: Iterable[Source], file: Path, target: float | None = None, private: bool = False
+) -> Path:
+    arms = ranked(sources, private)
     scored = [arm for arm in arms if arm.values("test_accuracy")]
     if target is None:  # one that the middle arm reaches
         target = (
@@ -46,11 +47,11 @@ def write_comparison(sources: Iterable[Source], file: Path, target: float | None
         )
     tests = list(dict.fromkeys(arm.test_data for arm in scored))
     rows = [_row(arm, scored, tests, target) for arm in arms]
-    specs = {axis: curves(arms, against=axis) for axis in AXES} | {"loss": curves(arms, "train_loss")}
-    settings = {describe(arm.settings): arm for arm in reversed(arms[:DETAILED]) if arm.runs}
+    specs = {axis: curves(arms, against=axis) for axis in charts.AXES} | {"loss": curves(arms, "train_loss")}
+    settings = {describe(arm.settings): arm for arm in reversed(arms[:DETAILED]) if _is_open(arm)}
     specs["time"] = charts.time_spent({name: _seconds(arm) for name, arm in reversed(settings.items())})
     views, splits = [], {}
-    for arm in scored[:DETAILED]:
+    for arm in filter(_is_open, scored[:DETAILED]):
         run = arm.runs[0]
         own = details(run, arm.scored)
         key = run.summary.get("data_fingerprint", "")
@@ -60,6 +61,8 @@ def write_comparison(sources: Iterable[Source], file: Path, target: float | None
     content = {
         "rows": rows,
         "target": target,
+        "private": any("privacy" in run.summary for run in runs),
+        "unshareable": any("privacy" in run.summary and not run.published for run in runs),
         "tests": len(tests),
         "drawn": min(DRAWN, len(arms)),
         "data": sorted({str(run.summary.get("data")) for run in runs}),
@@ -82,8 +85,15 @@ def _command(run: Result) -> str:
     )
 
 
+def _is_open(arm: Arm) -> bool:
+    return bool(arm.runs) and not arm.runs[0].published
+
+
 def _seconds(arm: Arm) -> dict[str, float]:
-    _, whole, training, scoring = np.mean([run.costs[max(run.costs)] for run in arm.runs], axis=0).tolist()
+    whole, training, scoring = (
+        statistics.fmean(run.costs[max(run.costs)][f"{part}_seconds"] for run in arm.runs)
+        for part in ("round", "train", "eval")
+    )
     return {"Training": training, "Scoring": scoring, "Saving and other": max(0, whole - training - scoring)}
 
 
@@ -99,18 +109,28 @@ def _row(arm: Arm, scored: Sequence[Arm], tests: list[Any], target: float) -> di
         for status in ("diverged", "failed", "interrupted", "running")
         if (count := sum(run.status == status for run in arm.unfinished))
     ]
-    row |= {"test": "", "reached": None, "megabytes": None, "seconds": None, "round": None}
+    row |= {
+        "test": "",
+        "last": dict.fromkeys(COSTS),
+        "reached": dict.fromkeys(("round", "simulated_seconds")),
+    }
+    if arm.runs and (privacy := arm.runs[0].summary.get("privacy")):
+        row["last"]["epsilon"] = max(run.summary["epsilon"] or math.inf for run in arm.runs)
+        remarks += [privacy["claim"]] * (privacy["claim"] != "guaranteed")
     if arm in scored:
         series = arm.accuracies
-        reached = series[series[:, 3] >= target, 0]
-        row |= {"test": tests.index(arm.test_data) + 1, "reached": int(reached[0]) if len(reached) else None}
-        row |= dict(
-            zip(
-                ("round", "megabytes", "seconds"),
-                series[-1, :3].tolist() if len(series) else (),
-                strict=False,
-            )
-        )
+        row["test"] = tests.index(arm.test_data) + 1
+        for name, places in (
+            ("last", np.arange(len(series["mean"]))[-1:]),
+            ("reached", np.flatnonzero(series["mean"] >= target)[:1]),
+        ):
+            known = {
+                key: each[place].item()
+                for key, each in series.items()
+                for place in places
+                if not np.isnan(each[place])
+            }
+            row[name] |= known
         newcomers = arm.scored.startswith("new")  # they have test samples of their own
         above = [
             each

@@ -3,7 +3,7 @@
 import io
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -43,13 +43,13 @@ def _encode_config(config: Mapping[str, Any]) -> bytes:
     return tomli_w.dumps(given(config)).encode()
 
 
-def _encode_summary(status: str, facts: Mapping[str, Any]) -> bytes:
+def encode_summary(status: str, facts: Mapping[str, Any]) -> bytes:
     summary = {"format_version": files.FORMAT_VERSION, "status": status, **facts}
     return json.dumps(files.strict(summary), indent=1, allow_nan=False).encode() + b"\n"
 
 
-def _refuse_if_used(path: Path) -> None:
-    names = {entry.name for entry in path.iterdir()} - {LOCK} if path.exists() else set()
+def refuse_if_used(path: Path, *allowed: str) -> None:
+    names = {entry.name for entry in path.iterdir()} - {LOCK, *allowed} if path.exists() else set()
     if UNFINISHED in names:
         names -= {UNFINISHED, CHECKPOINT, CONFIG, SPLIT, *tables.COLUMNS}
         names -= {name + files.PARTIAL for name in (CONFIG, SPLIT, SUMMARY)}
@@ -87,7 +87,7 @@ def _locking(path: Path) -> Iterator[filelock.BaseFileLock]:
 
 
 @contextmanager
-def _starting(path: Path) -> Iterator[None]:
+def starting(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -99,6 +99,8 @@ def _starting(path: Path) -> Iterator[None]:
 
 class RunFolder:
     """Writes a run. Get one from `create` or `open`, and close it, or use it in a `with` block."""
+
+    ledger_length = 0  # only a private run has a ledger
 
     def __init__(self, path: Path, lock: filelock.BaseFileLock, budget: int) -> None:
         self.path = path
@@ -134,13 +136,13 @@ class RunFolder:
             CONFIG: _encode_config(config),
             SPLIT: tables.encode_split(train, test, facts.get("classes"), facts.get("client_names")),
             # Last, since a folder is a run from the moment that it has a summary.
-            SUMMARY: _encode_summary("running", {"split_shape": train.shape, **facts}),
+            SUMMARY: encode_summary("running", {"split_shape": train.shape, **facts}),
         }
-        with _starting(path):
-            _refuse_if_used(path)
+        with starting(path):
+            refuse_if_used(path)
             path.mkdir(parents=True, exist_ok=True)
             with _locking(path) as lock:
-                _refuse_if_used(path)
+                refuse_if_used(path)
                 files.write_at(path / UNFINISHED, 0, b"")
                 start_checkpoint(path / CHECKPOINT)
                 for name, columns in tables.COLUMNS.items():
@@ -157,7 +159,7 @@ class RunFolder:
     def open(cls, path: str | os.PathLike[str], budget: int = STATE_BUDGET) -> Self:
         """Lock and verify a run in order to resume it. Nothing changes until `restore`."""
         path = Result(path).path  # what is not a run is refused before it gets a lock file
-        with _starting(path), _locking(path) as lock:
+        with starting(path), _locking(path) as lock:
             return cls(path, lock, budget)
 
     def __enter__(self) -> Self:
@@ -174,13 +176,28 @@ class RunFolder:
         """The round of the last commit."""
         return self._checkpoint.round
 
+    @property
+    def root(self) -> Path:
+        """The folder that the user knows the run by."""
+        return self.path
+
+    def saved(self) -> State | None:
+        """The server state of the last commit."""
+        return self._checkpoint.saved()
+
+    def charges(self, length: int) -> list[Any]:
+        return []
+
+    def charge(self, round: int, charges: Sequence[Any]) -> None:
+        raise RuntimeError("Privacy is spent only in a folder that has a ledger.")
+
     def restore(self) -> State | None:
         """Go back to the last commit, and return its server state. Call it once, before any other write."""
         with files.writing(self.path):
             server = self._checkpoint.restore()
             self._restored = True
             self.facts.pop("error", None)
-            self._summarise("running", tables_behind=self._show_tables())
+            self.summarise("running", tables_behind=self._show_tables())
             for leftover in (UNFINISHED, f"model.safetensors{files.PARTIAL}"):
                 (self._folder / leftover).unlink(missing_ok=True)
         return server
@@ -238,7 +255,7 @@ class RunFolder:
             if (self._folder / PERSONAL).exists():
                 files.sync_folder(self._folder / PERSONAL)
             scores = tables.last_scores(tables.read_backwards(self._tables["metrics.csv"].log.path))
-            self._summarise(status, scores=scores, tables_behind=behind)
+            self.summarise(status, scores=scores, tables_behind=behind)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -251,8 +268,8 @@ class RunFolder:
         """Update the CSV files, and name those that another program holds."""
         return [name for name, table in self._tables.items() if not table.show()]
 
-    def _summarise(self, status: str, **extras: Any) -> None:
+    def summarise(self, status: str, **extras: Any) -> None:
         extras = {name: value for name, value in extras.items() if value}
-        summary = _encode_summary(status, {**extras, "split_shape": self._split_shape, **self.facts})
+        summary = encode_summary(status, {**extras, "split_shape": self._split_shape, **self.facts})
         files.replace(self._folder / SUMMARY, summary)
         files.sync_folder(self._folder)

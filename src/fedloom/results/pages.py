@@ -50,6 +50,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
     )
     environment.filters |= {"percent": percent, "number": number, "model": model_name}
+    environment.filters["megabytes"] = lambda count: number(count and count / 1e6)
     return environment
 
 

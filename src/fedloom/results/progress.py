@@ -23,6 +23,17 @@ def score_line(row: Row) -> str:
     return f"{row['scored']}: {scores}"
 
 
+def privacy_lines(summary: Row) -> list[str]:
+    """What a private run has spent, in words."""
+    facts, lines = summary.get("privacy") or {}, []
+    whose = {"client": "each whole client", "sample": "each sample", "local": "each client, locally"}
+    for kind in (kind for kind in whose if kind in facts):
+        epsilon = "∞" if facts[kind]["epsilon"] is None else f"{facts[kind]['epsilon']:.4g}"
+        caveat = "" if facts["claim"] == "guaranteed" else f" ({facts['claim']})"
+        lines.append(f"Privacy of {whose[kind]}: ε = {epsilon}, δ = {facts[kind]['delta']:.3g}{caveat}.")
+    return lines
+
+
 class Progress:
     def __init__(self, folder: Path, rounds: int, done: int | None, show: bool) -> None:
         self._folder, self._rounds, self._done = folder, rounds, done
@@ -62,6 +73,7 @@ class Progress:
         if metrics:
             left = f", {left}" if round < self._rounds and (left := self._left(round)) else ""
             scores = "; ".join(map(score_line, metrics))
+            scores += "" if metrics[0].get("epsilon") is None else f"; ε = {metrics[0]['epsilon']:.3g}"
             place = f"{round:>{len(str(self._rounds))}}/{self._rounds}"
             self.say(f"Round {place}  {scores}  ({metrics[0]['round_seconds']:.2f} s{left})")
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from fedloom.results import charts, files, pages
+from fedloom.results import charts, files, pages, tables
+from fedloom.results.progress import privacy_lines
 from fedloom.results.result import Result
 
 MAX_POINTS = 2_000  # per line; several to a pixel already
@@ -35,11 +36,6 @@ def write_report(path: str | os.PathLike[str]) -> Path:
     return run.path / "report.html"
 
 
-def _thin(points: charts.Points) -> charts.Points:
-    """At most about MAX_POINTS, the first and the last among them."""
-    return [*points[: -1 : math.ceil(len(points) / MAX_POINTS) or 1], *points[-1:]]
-
-
 def _pairs(value: Any, name: str = "") -> list[tuple[str, str]]:
     """Nested facts as rows of a table."""
     if isinstance(value, Mapping):
@@ -51,7 +47,9 @@ def _pairs(value: Any, name: str = "") -> list[tuple[str, str]]:
 
 def _score_lines(run: Result, measure: str) -> dict[str, charts.Points]:
     return {
-        f"{pages.model_name(scored)}, {data} data": _thin(run.curve(f"{part}_{measure}", scored))
+        f"{pages.model_name(scored)}, {data} data": charts.thinned(
+            run.curve(f"{part}_{measure}", scored), MAX_POINTS
+        )
         for scored in dict.fromkeys(row["scored"] for row in run.metrics)
         for part, data in (("test", "test"), ("train", "training"))
     }
@@ -91,11 +89,29 @@ def _content(run: Result) -> dict[str, Any]:
         "accuracy": charts.curves(_score_lines(run, "accuracy"), "Accuracy, by sample", percent=True),
         "loss": charts.curves(_score_lines(run, "loss"), "Loss"),
         "time": charts.curves(
-            {name: _thin(list(seconds.items())) for name, seconds in times.items()}, "Seconds", zero=True
+            {name: charts.thinned(list(seconds.items()), MAX_POINTS) for name, seconds in times.items()},
+            "Seconds",
+            zero=True,
         ),
     }
-    specs = {name: charts.fitted(spec) for name, spec in specs.items()} | details(run, run.headline)
-    clients, classes = run.counts["train"].shape
+    for name, (cost, unit, against) in charts.AXES.items():
+        lines = {
+            pages.model_name(each): charts.thinned(
+                [(run.costs[round][cost] / unit, y) for round, y in run.curve("test_accuracy", each)],
+                MAX_POINTS,
+            )
+            for each in (run.scores if name in ("bytes", "simulated", "epsilon") else ())
+        }
+        specs[name] = charts.curves(lines, "Test accuracy, by sample", percent=True, against=against)
+    counts = {} if run.published else run.counts
+    if counts and (
+        config.get("deadline") or config.get("over_select", 1) > 1 or "concurrency" in config.get("set", ())
+    ):
+        updates = tables.total_by_client(run.path / "clients.csv", "updates", len(counts["train"]))
+        specs["participation"] = charts.participation(updates)
+    specs = {name: charts.fitted(spec) for name, spec in specs.items()}
+    specs |= details(run, run.headline) if counts else {}
+    last = run.costs[max(run.costs)] if run.costs and counts else {}
     order = sorted(run.scores, key=lambda name: name != run.headline)
     return {
         "algorithm": config.get("algorithm") or config.get("method", "A run"),
@@ -104,13 +120,16 @@ def _content(run: Result) -> dict[str, Any]:
         "status": run.status,
         "status_text": _STATUS.get(run.status, run.status),
         "error": str(summary.get("error") or "").splitlines(),
-        "notes": list(summary.get("notes") or ()),
+        "notes": [*(summary.get("notes") or ()), *summary.get("privacy_notes", ())],
         "rounds": config.get("rounds"),
         "scores": [run.scores[name] | {"model": pages.model_name(name)} for name in order],
-        "clients": f"{clients:,}",
-        "classes": f"{classes:,}",
+        "clients": f"{len(counts['train']) if counts else config.get('clients', 0):,}",
+        "classes": f"{counts['train'].shape[1] if counts else len(summary['classes']):,}",
+        "privacy": privacy_lines(summary),
+        "unshareable": "privacy" in summary and not run.published,
+        "costs": {name: value for name, value in last.items() if not math.isnan(value)},
         "scored_clients": f"{len(scored):,}",
-        "sizes": {part: _sizes(counts) for part, counts in run.counts.items()},
+        "sizes": {part: _sizes(each) for part, each in counts.items()},
         "medians": {name: statistics.median(each.values()) for name, each in times.items() if each},
         "specs": {name: spec for name, spec in specs.items() if spec["data"]["values"]},
         "settings": _pairs(config),

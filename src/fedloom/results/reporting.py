@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fedloom.results import comparison, exports, pages, tables
+from fedloom.results import charts, comparison, exports, pages, tables
 from fedloom.results.collection import Source, find_runs, flat_settings, gather
 from fedloom.results.plots import Figure
 from fedloom.results.result import SUMMARY
@@ -29,8 +29,12 @@ def report(
     metric: str = "test_accuracy",
     against: str = "round",
     target: float | None = None,
+    private: bool = False,
 ) -> Path | str:
-    """Write a page, a table or a figure about runs and sweeps. A table with no `out` is returned as text."""
+    """Write a page, a table or a figure about runs and sweeps. A table with no `out` is returned as text.
+
+    With `private` it also uses what private runs keep from others, and must then not be shared.
+    """
     file = None if out is None else Path(out).expanduser()
     by_suffix = (
         {suffix: name for name, suffix in SUFFIXES.items()}.get(file.suffix.lower()) if file else "html"
@@ -43,21 +47,28 @@ def report(
         raise Refused(f"{file} is part of a run, and is never overwritten. Choose another name.")
     if format in exports.FORMATS:
         axes = (listed(each) if isinstance(each, str) else each for each in (rows, columns))
-        text = exports.table(gather(find_runs(_sources(runs))), format, next(axes), next(axes), metric)
+        text = exports.table(
+            gather(find_runs(_sources(runs), private)), format, next(axes), next(axes), metric
+        )
         return pages.save(file, text.encode()) if file else text
     file = file or Path(f"report{SUFFIXES[format]}")
     if format != "html":
-        return pages.save(file, plot(*runs, metric=metric, against=against).render(format))
+        return pages.save(file, plot(*runs, metric=metric, against=against, private=private).render(format))
     if target is not None and not 0 <= target <= 1:
         raise Refused("target is an accuracy from 0 to 1, such as 0.8.")
-    return comparison.write_comparison(_sources(runs), file, target)
+    return comparison.write_comparison(_sources(runs), file, target, private)
 
 
-def plot(*runs: Source | Sequence[Source], metric: str = "test_accuracy", against: str = "round") -> Figure:
-    """Curves with bands over seeds, against `round`, `bytes` or `seconds`. A notebook shows them inline."""
-    arms = comparison.ranked(_sources(runs))
+def plot(
+    *runs: Source | Sequence[Source],
+    metric: str = "test_accuracy",
+    against: str = "round",
+    private: bool = False,
+) -> Figure:
+    """Curves with bands over seeds, against `round`, `bytes`, `seconds`, `simulated` or `epsilon`."""
+    arms = comparison.ranked(_sources(runs), private)
     spec = comparison.curves(
-        arms, choose("score", metric, tables.SCORES), choose("axis", against, comparison.AXES)
+        arms, choose("score", metric, tables.SCORES), choose("axis", against, charts.AXES)
     )
     cut = {"title": f"The {comparison.DRAWN} best of {len(arms)}."} if len(arms) > comparison.DRAWN else {}
     return Figure(spec | cut)

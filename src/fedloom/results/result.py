@@ -18,6 +18,10 @@ SUMMARY = "summary.json"
 SPLIT = "split.csv"
 PREDICTIONS = "predictions.npz"
 CHECKPOINT = "checkpoint"
+PRIVATE = "private"
+_SUMMED = ("bytes_up", "bytes_down", "bytes_wasted", "round_seconds", "train_seconds", "eval_seconds")
+_RUNNING = ("simulated_seconds", "epsilon")  # columns that are totals already
+COSTS = ("bytes", *_SUMMED, *_RUNNING)
 
 
 class Result:
@@ -37,23 +41,41 @@ class Result:
             self.config: dict[str, Any] = tomllib.loads((self.path / CONFIG).read_text("utf-8"))
         self._folder = self.path.absolute()  # tables are read later, perhaps from another working folder
 
+    @property
+    def published(self) -> bool:
+        """Whether this is the part of a private run that may be shared."""
+        return bool(self.summary.get("published"))
+
+    @cached_property
+    def whole(self) -> "Result":
+        """With all that a private run keeps from others; for any other run, itself."""
+        if self.published and not (self._folder / PRIVATE).is_dir():
+            raise Refused(
+                f"{self.path} is only the shared part of a private run. This needs its private/ too."
+            )
+        return Result(self.path / PRIVATE) if self.published else self
+
     @cached_property
     def metrics(self) -> list[Row]:
         return tables.read_rows(self._table("metrics.csv"))
 
     @cached_property
     def clients(self) -> list[Row]:
-        return tables.read_rows(self._table("clients.csv"))
+        return tables.read_rows(self.whole._table("clients.csv"))
 
     @cached_property
     def scalars(self) -> list[Row]:
-        return tables.read_rows(self._table("scalars.csv"))
+        return tables.read_rows(self.whole._table("scalars.csv"))
 
     @cached_property
     def counts(self) -> dict[str, np.ndarray]:
         """Samples per client and class, under "train" and "test"."""
         with files.reading(self.path / SUMMARY):
-            return tables.read_split(self._folder / SPLIT, self.summary["split_shape"])
+            return tables.read_split(self.whole._folder / SPLIT, self.whole.summary["split_shape"])
+
+    @property
+    def test_samples(self) -> int:
+        return self.summary["test_samples"] if self.published else int(self.counts["test"].sum())
 
     @cached_property
     def scores(self) -> dict[str, Row]:
@@ -76,15 +98,15 @@ class Result:
         return [(row["round"], row[column]) for row in rows if row.get(column) is not None]
 
     @cached_property
-    def costs(self) -> dict[int, list[float]]:
-        """By scored round, the totals so far: bytes both ways, and seconds in all, of training and of
-        scoring."""
+    def costs(self) -> dict[int, dict[str, float]]:
+        """By scored round, the totals so far of `COSTS`; `bytes` is both ways. What is not known is NaN."""
         rows = {row["round"]: row for row in self.metrics}
-        columns = ("round_seconds", "train_seconds", "eval_seconds")
-        each = [
-            [row["bytes_up"] + row["bytes_down"], *(row[name] for name in columns)] for row in rows.values()
-        ]
-        return dict(zip(rows, np.cumsum(each, axis=0).tolist(), strict=True))
+        summed, running = (
+            np.array([[row.get(name) for row in rows.values()] for name in names], float)
+            for names in (_SUMMED, _RUNNING)
+        )
+        table = np.vstack([summed[:2].sum(0).cumsum(), summed.cumsum(1), running]).T.tolist()
+        return {round: dict(zip(COSTS, each, strict=True)) for round, each in zip(rows, table, strict=True)}
 
     def predictions(self, scored: str | None = None) -> dict[str, np.ndarray]:
         """Per test sample, after the last round: `client`, `group`, `label`, `predicted` and `probabilities`.
@@ -110,7 +132,7 @@ class Result:
 
     def last_clients(self) -> list[Row]:
         """The clients' rows of the last round that was scored, without reading the rounds before it."""
-        if not self.headline:
+        if not self.headline or self.published:
             return []
         last = self.scores[self.headline]["round"]
         rows = tables.read_backwards(self._table("clients.csv"))

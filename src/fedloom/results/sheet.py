@@ -1,4 +1,4 @@
-"""A contact sheet: a few images of each class, as the model will see them."""
+"""Rows of small images under their names, such as a few of each class."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,13 +13,25 @@ CLASSES, EACH, SIDE, MARGIN = 40, 10, 64, 150
 
 
 def draw_sheet(x: np.ndarray, y: np.ndarray, classes: Sequence[str], file: Path) -> None:
-    sheet = Image.new("RGB", (MARGIN + EACH * (SIDE + 2), min(CLASSES, len(classes)) * (SIDE + 2)), "white")
-    for label, name in enumerate(classes[:CLASSES]):
-        top, rows = label * (SIDE + 2), np.flatnonzero(y == label)
+    rows = (np.flatnonzero(y == label) for label in range(min(CLASSES, len(classes))))
+    draw_rows(
+        [
+            (name, x[own[:: max(1, len(own) // EACH)][:EACH]])
+            for name, own in zip(classes, rows, strict=False)
+        ],
+        file,
+    )
+
+
+def draw_rows(rows: Sequence[tuple[str, np.ndarray]], file: Path) -> None:
+    width = MARGIN + max(len(images) for _, images in rows) * (SIDE + 2)
+    sheet = Image.new("RGB", (width, len(rows) * (SIDE + 2)), "white")
+    for number, (name, images) in enumerate(rows):
+        top = number * (SIDE + 2)
         ImageDraw.Draw(sheet).text(
-            (6, top + SIDE // 2), printable(name)[:20], "black", anchor="lm", font_size=13
+            (6, top + SIDE // 2), printable(name)[:22], "black", anchor="lm", font_size=13
         )
-        for column, image in enumerate(x[rows[:: max(1, len(rows) // EACH)][:EACH]]):
+        for column, image in enumerate(images):
             if image.dtype != np.uint8:
                 image = (255 * (image - image.min()) / max(np.ptp(image), 1e-9)).astype(np.uint8)
             picture = Image.fromarray(image.transpose(1, 2, 0) if len(image) == 3 else image[0])

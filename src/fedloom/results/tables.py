@@ -30,10 +30,12 @@ COLUMNS = {
     "metrics.csv": (
         *("round", "scored", *SCORES, "local_loss", "local_accuracy"),
         *("train_seconds", "eval_seconds", "round_seconds", "bytes_up", "bytes_down"),
+        *("bytes_wasted", "simulated_seconds", "epsilon"),
     ),
     "clients.csv": (
         *("round", "client", "status", "train_samples", "test_samples"),
         *("local_accuracy", "test_accuracy", "global_test_accuracy"),
+        *("updates", "bytes_up", "bytes_down", "simulated_seconds"),
     ),
     "scalars.csv": ("round", "client", "name", "value"),
 }
@@ -110,6 +112,13 @@ def read_backwards(path: Path) -> Iterator[Row]:
     with reading(path), path.open("rb") as file:
         header = file.readline()
         yield from _decode(header, lines(file, len(header)))
+
+
+def total_by_client(path: Path, column: str, clients: int) -> np.ndarray:
+    totals = np.zeros(clients, np.int64)
+    for row in read_backwards(path):
+        totals[row["client"]] += row.get(column) or 0
+    return totals
 
 
 def last_scores(metrics_backwards: Iterable[Row]) -> dict[str, Row]:

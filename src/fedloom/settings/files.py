@@ -54,8 +54,9 @@ def overlay(
                 "(trust_code=True in Python)."
             )
         values[name] = ",".join(anchored(each, file.parent) for each in names)
-    if isinstance(data := values.get("data"), str) and data and (file.parent / data).exists():
-        values["data"] = str(file.parent.absolute() / data)
+    for name in ("data", "speeds"):
+        if isinstance(path := values.get(name), str) and path and (file.parent / path).exists():
+            values[name] = str(file.parent.absolute() / path)
     algorithm = given.get("algorithm")
     if (
         isinstance(algorithm, str)

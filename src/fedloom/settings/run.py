@@ -4,12 +4,13 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from fedloom.settings.conditions import Conditions
 from fedloom.settings.model import ModelSettings
 from fedloom.settings.schema import Checked
 from fedloom.settings.splitting import SplitSettings
 
 
-class RunSettings(ModelSettings, SplitSettings):
+class RunSettings(Conditions, ModelSettings, SplitSettings):
     """The experiment: all that decides its result."""
 
     algorithm: str = Field(default="fedavg", description="A registered algorithm or file.py:Name.")

@@ -12,6 +12,8 @@ from fedloom.experiment import usercode
 from fedloom.experiment.request import Request
 from fedloom.experiment.running import carry_out
 from fedloom.results import files
+from fedloom.results.private import make_private
+from fedloom.results.result import PRIVATE
 from fedloom.settings.errors import Diverged, FedloomError
 from fedloom.settings.run import Execution
 
@@ -37,6 +39,8 @@ def spread(cluster: Any, runs: Sequence[tuple[Request, Path]]) -> Iterator[Path]
     ):
         with files.writing(path), tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as scratch:
             folder = Path(scratch, "run").resolve()
+            if any(name.startswith(f"{PRIVATE}/") for name in contents):
+                make_private(folder)
             for name, content in contents.items():
                 if not (file := (folder / name).resolve()).is_relative_to(folder):
                     raise FedloomError(f"A worker sent {name!r}, which lies outside the run's folder.")

@@ -64,6 +64,10 @@ def _place(points: Sequence[Point], out: Path, pick: bool) -> list[Planned]:
     planned: dict[str, Planned] = {}
     for point in points:
         job, config, facts = Request.of(point.keywords()).prepare()
+        if pick and job.private:
+            raise Refused(
+                "pick would choose by scores on private data, which ε does not cover. Leave it out."
+            )
         if pick and job.data.val is None:
             raise Refused(
                 "Settings are picked by validation score, and there is no validation data. Add --val 0.2."

@@ -12,6 +12,7 @@ from fedloom.experiment.running import carry_out
 from fedloom.results.result import Result
 from fedloom.results.tables import Row
 from fedloom.results.verdict import ALONE, write_verdict
+from fedloom.settings.conditions import Conditions
 from fedloom.settings.errors import Refused
 from fedloom.settings.files import named
 from fedloom.settings.names import choose, plain
@@ -36,12 +37,13 @@ def compare(
         settings: Those of `fedloom.run`. `algorithm` is the federated method, and needs a global model.
     """
     out, settings = Path(out).expanduser(), {"rounds": 20, "finetune_epochs": 2} | named(settings)
-    baseline = settings | {"finetune_epochs": 0, "set": {}, "join": 1, "drop_rate": 0}
+    baseline = {name: value for name, value in settings.items() if name not in Conditions.model_fields}
+    baseline |= {"finetune_epochs": 0, "set": {}, "join": 1, "drop_rate": 0}
     job = Request.of(settings).job()
-    if job.run.new_clients or job.run.new_from or job.run.eval_clients or not job.run.finetune_epochs:
+    if job.data.new is not None or job.run.eval_clients or job.run.faulty or not job.run.finetune_epochs:
         raise Refused(
-            "A verdict scores every site, also after fine-tuning. Leave out new_clients and eval_clients, "
-            "and keep finetune_epochs above 0."
+            "A verdict scores every site, also after fine-tuning. Leave out new_clients, eval_clients and "
+            "faulty, and keep finetune_epochs above 0."
         )
     if not len(job.data.test.rows):
         raise Refused("No site has test data. Give each at least two samples.")
@@ -59,7 +61,7 @@ def compare(
     with Hosts() as hosts:
         hosts.expect(3 * job.seconds(job.run.rounds))
         runs = {
-            name: carry_out(Request.of(each), out / name, resume=True, hosts=hosts, progress=progress)
+            name: carry_out(Request.of(each), out / name, resume=True, hosts=hosts, progress=progress).whole
             for name, each in plans.items()
         }
     tuned = "finetuned" if "finetuned" in runs["federated"].scores else "personal"

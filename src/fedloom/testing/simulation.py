@@ -11,13 +11,14 @@ from fedloom.core.context import Context
 from fedloom.core.data import FederatedData, Shares
 from fedloom.core.network import Criterion
 from fedloom.core.tasks import Done, Task
-from fedloom.core.trees import Message, State, Work
+from fedloom.core.trees import Message, Work
 from fedloom.core.visit import Visit
 from fedloom.core.weights import Weights
 from fedloom.data.reserving import reserve
 from fedloom.experiment import parts
-from fedloom.experiment.federation import Federation, Log
+from fedloom.experiment.federation import Federation, InMemory
 from fedloom.experiment.job import Job
+from fedloom.experiment.log import Log
 from fedloom.settings.run import RunSettings
 from fedloom.settings.schema import check
 
@@ -45,11 +46,6 @@ def toy_model(shape: Sequence[int], classes: int) -> nn.Module:
     ).double()
 
 
-class States(dict[int, State]):
-    def put(self, client: int, state: State) -> None:
-        self[client] = state
-
-
 class Simulation:
     """Takes the settings of `fedloom.run`. `model` may be a list: the run's model, then the clients'."""
 
@@ -69,7 +65,7 @@ class Simulation:
         self.job = Job(run, parts.find_algorithm(algorithm), data, models, criterion)
         self.site = self.job.blueprint.site(torch.device("cpu"), engine)
         self.hooks, self.server = self.job.clients[0], self.job.server
-        self.clients = States()  # the state of each client that has one
+        self.clients = InMemory()  # the state of each client that has one
         self.federation = Federation(self.job, self.execute, self.clients)
         self.round, self.log = 0, Log(0)
         self.state = self.federation.start(self.log)

@@ -44,7 +44,7 @@ class AlgorithmSuite:
     settings: dict[str, Any] = {}  # of the run, such as {"set": {"mu": 1}}
 
     def simulation(self, data: Any = None, model: Any = normed_model, **settings: Any) -> Simulation:
-        usual: dict[str, Any] = {"lr": 0.02, "rounds": 3}
+        usual: dict[str, Any] = {"lr": 0.02, "rounds": 3, "noise_seed": 0}
         return Simulation(self.algorithm, data, model, **usual | self.settings | settings)
 
     def test_clients_that_never_trained_are_scored(self) -> None:
@@ -117,6 +117,7 @@ class AlgorithmSuite:
             "model": noisy_model,
             "join": 0.75,
             "horizon": 3,
+            "noise_seed": 0,
         }
         settings |= {
             "algorithm": self.algorithm,

@@ -1,0 +1,36 @@
+"""FedBuff: Nguyen, Malik, Zhan, Yousefpour, Rabbat, Malek and Huba, "Federated Learning with Buffered
+Asynchronous Aggregation", AISTATS 2022.
+
+The server buffers s(τ)·(θ − w′) for each arrival, where w′ is the model that the client was sent, τ versions
+ago. With K in the buffer it sets w ← w + η_s·(their sum)/K, and empties it.
+"""
+
+from fedloom.algorithms._mixing import mix
+from fedloom.algorithms._stale import Discounting
+from fedloom.core import api as fl
+
+
+class FedBuffServer(Discounting):
+    buffer: int = fl.setting(10, "Updates in a step of the server: the paper's K.", ge=1)
+    server_lr: float = fl.setting(1.0, "Step size of the server.", gt=0)
+
+    def aggregate(self, state: fl.State, inbox: fl.Inbox, ctx: fl.Context) -> fl.State:
+        mean, count = (
+            self.weight(inbox.staleness) * (inbox.weights - inbox.sent.weights),
+            state.get("count", 0) + 1,
+        )
+        mean = mix([state.mean, mean], [1 - 1 / count, 1 / count]) if count > 1 else mean
+        if count < self.buffer:
+            return state.replace(mean=mean, count=count)
+        return fl.State(
+            weights=(state.weights + self.server_lr * mean) | mean.buffers, version=state.version + 1
+        )
+
+
+fl.register(
+    "fedbuff",
+    server=FedBuffServer,
+    family="asynchronous",
+    paper="Nguyen et al., AISTATS 2022",
+    privacy=("sample",),
+)

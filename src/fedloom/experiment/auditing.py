@@ -1,0 +1,86 @@
+"""`audit`: how well a curious server could rebuild clients' samples from one gradient."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedloom.core.streams import stream
+from fedloom.engine.executors import ThisProcess
+from fedloom.experiment.exposure import BARE, PROTECTED, Attack, Exposure, check_applicable
+from fedloom.experiment.federation import Federation, InMemory
+from fedloom.experiment.hosting import reproducible
+from fedloom.experiment.log import Log
+from fedloom.experiment.request import Request
+from fedloom.experiment.running import open_folder
+from fedloom.results import files, pages
+from fedloom.results.private import make_private
+from fedloom.results.progress import Progress
+from fedloom.results.result import CONFIG, Result
+from fedloom.results.sheet import draw_rows
+from fedloom.settings.auditing import AuditSettings
+from fedloom.settings.errors import Refused
+from fedloom.settings.files import overlay
+from fedloom.settings.schema import check
+
+TITLES = {BARE: "from the gradient", PROTECTED: "with the run's privacy"}
+DRAWN = 24  # samples
+
+
+def audit(
+    folder: str | os.PathLike[str], /, *, trust_code: bool = False, progress: bool = True, **settings: Any
+) -> dict[str, Any]:
+    """Attack single gradients of a run's clients. Returns what private/audit/audit.json gets.
+
+    `settings` are the flags of `fedloom audit`, and any `data`, `model` or `algorithm` that has moved or was
+    a Python object.
+    """
+    result = Result(Path(folder).expanduser())
+    given: dict[str, Any] = {
+        name: settings.pop(name) for name in ("data", "model", "algorithm") if name in settings
+    }
+    chosen = check(AuditSettings, settings)
+    job, _, facts = Request.of(overlay(result.config, given, result.path / CONFIG, trust_code)).prepare()
+    check_applicable(job)
+    with open_folder(result.path) as run, reproducible():
+        if any(facts[name] != run.facts[name] for name in ("data_fingerprint", "code_fingerprint")):
+            raise Refused(f"The data or the code has changed since {result.path} began. Undo the change.")
+        if chosen.initial or not (saved := run.saved()):
+            state = Federation(job, ThisProcess().serve(job.builder("eager")), InMemory()).start(Log(0))
+            exposure = Exposure(job, state, InMemory(), round := 1, chosen)
+        else:
+            exposure = Exposure(job, saved.server, run.states, round := (run.round or 0) + 1, chosen)
+        clients = np.sort(
+            stream(job.run.seed, "audited").permutation(np.flatnonzero(job.data.sizes))[: chosen.clients]
+        )
+        attacks: list[Attack] = []
+        for number, client in enumerate(clients.tolist(), 1):
+            Progress(result.path, 1, None, progress).say(
+                f"Attacking client {client}, {number} of {len(clients)}"
+            )
+            attacks += exposure.attacks([client])
+    views = [BARE, *[PROTECTED] * exposure.protected]
+    with files.writing(result.path):
+        place = make_private(result.path) / "audit"  # it shows clients' own samples
+    report = {
+        "label": "single-step exposure",
+        "round": round,
+        "clients": clients.tolist(),
+        **chosen.model_dump(exclude={"clients"}),
+    }
+    report |= {view: exposure.summary(attacks, view) for view in views}
+    pages.save(place / "audit.json", json.dumps(files.strict(report), indent=1).encode())
+    if exposure.images:
+        rows = {"original": [each.originals for each in attacks if each.view == BARE]}
+        for view in views:
+            own = (each for each in attacks if each.view == view)
+            rows[TITLES[view]] = [
+                torch.zeros_like(each.originals) if each.guesses is None else each.guesses for each in own
+            ]
+        pixels = [(name, (255 * torch.cat(row)[:DRAWN]).round().byte().numpy()) for name, row in rows.items()]
+        draw_rows(pixels, place / "audit.png")
+        report["picture"] = str(place / "audit.png")
+    return report

@@ -1,0 +1,133 @@
+"""The folder of a private run. `private/` is a whole run folder, for its owner; around it lies what may be
+shared: the settings, the global model, ε, and scores on public test data.
+"""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from torch import Tensor
+
+from fedloom.results import files, tables
+from fedloom.results.folder import RunFolder, encode_summary, refuse_if_used, starting
+from fedloom.results.result import CONFIG, PRIVATE, SUMMARY, Result
+from fedloom.results.states import STATE_BUDGET
+from fedloom.results.tables import Row
+
+LEDGER = "ledger.jsonl"
+METRICS, MODEL = "metrics.csv", "model.safetensors"
+_FACTS = (
+    *("data", "classes", "shape", "scaling", "vocabulary", "dtype", "preprocessing", "parameters"),
+    *("code_fingerprint", "versions", "epsilon", "delta", "privacy", "public_test"),
+)
+_TEST_FACTS = ("test_fingerprint",)
+_TEST_SCORES = ("test_loss", "test_accuracy", "test_balanced_accuracy", "test_auc")
+_WITHHELD = "Scores on the clients' data are not covered by ε, and are in private/report.html."
+
+
+def make_private(run: Path) -> Path:
+    """The folder in `run` that only its owner can read."""
+    (folder := run / PRIVATE).mkdir(0o700, parents=True, exist_ok=True)
+    folder.chmod(0o700)
+    return folder
+
+
+class PrivateFolder(RunFolder):
+    """The ledger only grows, and no checkpoint takes it back: a round that is done twice is paid twice."""
+
+    @classmethod
+    def create(
+        cls,
+        path: str | os.PathLike[str],
+        config: Mapping[str, Any],
+        facts: Mapping[str, Any],
+        counts: Mapping[str, np.ndarray],
+        budget: int = STATE_BUDGET,
+    ) -> Self:
+        with starting(Path(path)):
+            refuse_if_used(Path(path), PRIVATE)
+            refuse_if_used(Path(path, PRIVATE))
+            folder = super().create(make_private(Path(path)), config, facts, counts, budget)
+            try:
+                folder.summarise("running")
+            except BaseException:
+                folder.close()
+                raise
+        return folder
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], budget: int = STATE_BUDGET) -> Self:
+        return super().open(Path(path, PRIVATE), budget)
+
+    @property
+    def root(self) -> Path:
+        return self.path.parent
+
+    def charges(self, length: int) -> list[Any]:
+        """All that has been spent. `length` is how long the last checkpoint knew the ledger to be."""
+        file = self._folder / LEDGER
+        with files.reading(file):
+            text = file.read_bytes() if length or file.exists() else b""
+            text = text[: text.rfind(b"\n") + 1]  # nothing was released after a line that a crash cut off
+            if len(text) < length or file.is_symlink():
+                raise files.damaged(file, "it has lost some of the privacy that was spent")
+            self.ledger_length = len(text)
+            return [charge for line in text.splitlines() for charge in json.loads(line)["charges"]]
+
+    def charge(self, round: int, charges: Sequence[Any]) -> None:
+        line = json.dumps({"round": round, "charges": charges}).encode() + b"\n"
+        with self._writing():
+            files.write_at(self._folder / LEDGER, self.ledger_length, line)
+            files.sync(self._folder / LEDGER)
+            if not self.ledger_length:
+                files.sync_folder(self._folder)
+        self.ledger_length += len(line)
+
+    def record(self, metrics: list[Row], clients: list[Row], scalars: list[Row]) -> None:
+        super().record(metrics, clients, scalars)
+        # A spreadsheet may hold the file; the end of the run writes it whole.
+        with self._writing(), suppress(PermissionError), (self._folder.parent / METRICS).open("ab") as file:
+            file.write(tables.encode_rows(METRICS, tables.COLUMNS[METRICS], self._public(metrics)))
+
+    def save_model(
+        self, state_dict: Mapping[str, Tensor], client: int | None = None, work: str | None = None
+    ) -> None:
+        super().save_model(state_dict, client, work)
+        if client is None:
+            with self._writing():
+                self._publish(MODEL, (self._folder / MODEL).read_bytes())
+
+    def _public(self, metrics: Sequence[Row]) -> list[Row]:
+        columns = ("epsilon", *_TEST_SCORES * self.facts["public_test"])
+        rows = {
+            row["round"]: {"round": row["round"], "scored": "global", "epsilon": row.get("epsilon")}
+            for row in metrics
+        }
+        for row in (row for row in metrics if row["scored"] == "global"):
+            rows[row["round"]] |= {name: row.get(name) for name in columns}
+        return list(rows.values())
+
+    def _publish_metrics(self) -> list[Row]:
+        rows, header = self._public(tables.read_rows(self._tables[METRICS].log.path)), tables.COLUMNS[METRICS]
+        with suppress(PermissionError):
+            self._publish(METRICS, tables.encode_lines([header]) + tables.encode_rows(METRICS, header, rows))
+        return rows
+
+    def summarise(self, status: str, **extras: Any) -> None:
+        super().summarise(status, **extras)
+        public = self.facts["public_test"]
+        facts = {name: self.facts[name] for name in (*_FACTS, *_TEST_FACTS * public) if name in self.facts}
+        facts |= {"published": True, "scores": tables.last_scores(reversed(self._publish_metrics()))}
+        facts["notes"] = [*self.facts.get("privacy_notes", ()), _WITHHELD]
+        if public:
+            facts["test_samples"] = Result(self._folder).test_samples
+        self._publish(CONFIG, (self._folder / CONFIG).read_bytes())
+        self._publish(SUMMARY, encode_summary(status, facts))
+        files.sync_folder(self._folder.parent)
+
+    def _publish(self, name: str, data: bytes) -> None:
+        files.replace(self._folder.parent / name, data)

@@ -1,0 +1,227 @@
+"""The defaults that the stages bring, and the refusal of combinations that cannot be right."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedloom.core.algorithm import Algorithm
+from fedloom.core.client import Client
+from fedloom.core.server import AsyncServer, Server
+from fedloom.core.streams import restoring
+from fedloom.core.trees import map_tensors
+from fedloom.settings.errors import Refused
+from fedloom.settings.run import RunSettings
+from fedloom.stages import faults, inbound, robust, words
+from fedloom.stages.guarantees import Guarantees
+from fedloom.stages.outbound import is_update
+
+# Each pair of stages that cannot be combined, with the reason.
+CLASHES = {
+    ("dp client", "join_varies"): "its cohort is not a Poisson sample",
+    ("dp client", "over_select"): "one client could displace another",
+    ("dp client", "asynchronous training"): "one client could displace another",
+    ("dp client", "aggregator"): "one client could move the result by more than the noise hides",
+    ("dp client", "compress quantize"): "rounding can lift a norm above dp_clip",
+    ("secure_aggregation", "aggregator"): "the rule needs single updates",
+    ("secure_aggregation", "compress"): "masks need one dense encoding",
+    ("secure_aggregation", "asynchronous training"): "masks need a fixed cohort",
+    ("secure_aggregation", "dp_cap"): "the sum has equal weights",
+    ("asynchronous training", "aggregator"): "the rule needs updates from one common model",
+    ("asynchronous training", "deadline"): "no round waits for anyone; see the setting max_staleness",
+    ("asynchronous training", "over_select"): "no round waits for anyone; see the setting concurrency",
+    ("asynchronous training", "join_varies"): "there is no cohort",
+    ("privacy", "patience"): "when the run stops would tell of private data",
+    **{
+        ("local privacy", other): "it has its own report and budget"
+        for other in ("dp", "aggregator", "compress", "secure_aggregation")
+    },
+}
+# Settings that would suggest a protection which the run does not have, with what each needs.
+NEEDS = {
+    **dict.fromkeys(("dp_epsilon", "dp_noise", "dp_budget", "dp_delta", "dp_clip"), "dp"),
+    **dict.fromkeys(("dp_sample_epsilon", "dp_sample_noise", "dp_sample_clip"), "dp both"),
+    **dict.fromkeys(("dp_cap", "dp_total_weight", "dp_cohort", "dp_population"), "dp client"),
+    **dict.fromkeys(("secure_threshold", "secure_samples", "secure_masks"), "secure_aggregation"),
+}
+
+
+def with_defaults(run: RunSettings) -> RunSettings:
+    given = run.model_fields_set
+    defaults: dict[str, Any] = {"join": 0.1} if run.per_client else {}
+    if run.per_sample:
+        defaults["batch_size"] = 64
+        if run.optimizer == "sgd" and not given & {"dp_clip", "dp_sample_clip"}:
+            defaults["lr"] = 0.25  # a gradient that is clipped to 1 is small
+    changes = {name: value for name, value in defaults.items() if name not in given}
+    if run.fault != "none" and run.faulty is None:
+        changes["faulty"] = 0.2
+    if run.faulty and run.fault == "none":
+        changes["fault"] = "noise"
+    return run.model_copy(update=changes)
+
+
+def _stages(run: RunSettings, algorithm: Algorithm) -> set[str]:
+    local = "local" in algorithm.privacy
+    switches = {
+        "privacy": run.dp != "none" or local,
+        "dp": run.dp != "none",
+        "dp client": run.per_client,
+        "dp sample": run.per_sample,
+        "dp both": run.dp == "both",
+        "local privacy": local,
+        "asynchronous training": issubclass(algorithm.server, AsyncServer),
+        "aggregator": run.aggregator != "mean",
+        "compress": run.compress != "none",
+        "compress quantize": run.compress == "quantize",
+        "over_select": run.over_select > 1,
+        "fault": bool(run.faulty) and run.fault in faults.STRENGTHS,
+    }
+    plain = ("join_varies", "secure_aggregation", "dp_cap", "deadline", "patience", "drop_rate")
+    return {name for name, on in switches.items() if on} | {name for name in plain if getattr(run, name)}
+
+
+def check_settings(run: RunSettings, algorithm: Algorithm) -> None:
+    on = _stages(run, algorithm)
+    for name, needed in NEEDS.items():
+        if getattr(run, name) != RunSettings.model_fields[name].default and needed not in on:
+            cure = "--dp client or --dp sample" if needed == "dp" else f"--{needed.replace('_', '-')}"
+            raise Refused(f"{name} does nothing on its own. Add {cure}.")
+    for (first, second), reason in CLASHES.items():
+        if {first, second} <= on:
+            raise Refused(f"{first} cannot be combined with {second}: {reason}. Leave one of them out.")
+    if {"dp client", "secure_aggregation"} <= on and (chancy := on & {"drop_rate", "deadline"}):
+        raise Refused(
+            f"dp client with secure_aggregation cannot be combined with {min(chancy)}: one client could "
+            "decide whether a round is given up. Leave one of them out."
+        )
+    for first, second in (
+        ("dp_epsilon", "dp_noise"),
+        ("dp_epsilon", "dp_budget"),
+        ("dp_sample_epsilon", "dp_sample_noise"),
+    ):
+        if getattr(run, first) is not None and getattr(run, second) is not None:
+            raise Refused(
+                f"{first} chooses the noise, so leave out {second}; or give dp_noise with dp_budget."
+            )
+    for first, second in (("dp_cap", "dp_total_weight"), ("dp_cohort", "dp_population")):
+        if (getattr(run, first) is None) != (getattr(run, second) is None):
+            raise Refused(f"{first} and {second} go together. Give both, or neither.")
+    if (run.dp_cohort or 0) > (run.dp_population or 0):
+        raise Refused("dp_cohort is part of dp_population, and cannot be larger. Lower it.")
+    for stage, reason in _misfits(algorithm):
+        if stage in on:
+            raise Refused(
+                f"{algorithm.name} cannot be combined with {stage}: {reason}. "
+                "`fedloom list algorithms --json` has the stages that each can."
+            )
+
+
+def fitting(algorithm: Algorithm) -> list[str]:
+    """The stages that the algorithm can be combined with."""
+    on, barred = _stages(RunSettings(), algorithm), {stage for stage, _ in _misfits(algorithm)}
+    barred |= {each for pair in CLASHES if on & {*pair} for each in pair}
+    barred |= {"dp client", "dp sample"} if "dp" in barred else set()
+    named = ("dp client", "dp sample", "secure_aggregation", "aggregator", "compress")
+    return [stage for stage in named if stage not in barred]
+
+
+def _misfits(algorithm: Algorithm) -> Iterator[tuple[str, str]]:
+    """Each stage that does not suit the algorithm, and why."""
+    client, server, fields = algorithm.client, algorithm.server, algorithm.client.uploads
+    summing = ("dp client", "secure_aggregation", "aggregator")
+    if not server.federated or not fields:
+        yield from (
+            (each, "it sends nothing") for each in (*summing, "compress", "fault", "deadline", "over_select")
+        )
+    if apart := [name for name, field in fields.items() if field.reduce in ("each", "max")]:
+        yield from ((each, f"its server needs each client's own {apart[0]!r}") for each in summing)
+    if client.census is not Client.census:
+        yield from (
+            (each, "each client reports on its data before round 1") for each in (*summing, "dp sample")
+        )
+    if not is_update(fields):
+        reason = "it uploads no update to the weights that it was sent"
+        yield from ((each, reason) for each in ("dp client", "aggregator", "compress", "fault"))
+    if others := [name for name in fields if name != "weights"]:
+        yield from (
+            (each, f"it also uploads {others[0]!r}, which this would not cover")
+            for each in ("dp client", "aggregator")
+        )
+    if server.select is not Server.select:
+        yield from ((each, "it selects clients in its own way") for each in ("dp client", "over_select"))
+    if "client" not in algorithm.privacy:
+        yield "dp client", "it does not declare that its server needs nothing but the mean of the updates"
+    if "sample" not in algorithm.privacy:
+        yield (
+            "dp sample",
+            "it does not declare that its data acts only through one gradient per step, row by row",
+        )
+
+
+def check_job(clients: Sequence[Client], sizes: np.ndarray, guarantees: Guarantees) -> None:
+    """What depends on the model or on the data."""
+    run, members = clients[0].run, int(np.count_nonzero(sizes))
+    if guarantees.private and any(map(_keeps_statistics, clients)):
+        raise Refused(
+            "The model keeps running statistics of its data, as BatchNorm does, which the noise would not "
+            "cover. Use GroupNorm instead: resnet18-gn has it."
+        )
+    if run.changes_updates and is_update(clients[0].uploads) and not clients[0].shared():
+        raise Refused(
+            "The algorithm shares no weight here, so there is no update for that stage. Leave it out."
+        )
+    if (run.dp_epsilon or run.dp_sample_epsilon) and run.rounds > (run.horizon or 0):
+        raise Refused(
+            f"The noise was chosen to spend all of ε in {run.horizon} rounds, so the run cannot go on to "
+            f"{run.rounds}. Start a new run with that many rounds."
+        )
+    smallest = int(np.flatnonzero(sizes)[sizes[sizes > 0].argmin()])  # it spends the most
+    if guarantees.exhausted or not guarantees.affordable(smallest):
+        raise Refused("A single round would spend more than dp_budget. Raise it, or dp_noise.")
+    least = max(1, int(run.join * members + 1e-9))
+    most = members if run.join_varies else min(members, math.ceil(run.over_select * least - 1e-9))
+    if run.aggregator != "mean" and not robust.enough(run, least):
+        raise Refused(
+            f"{run.aggregator} cannot allow for {robust.assumed(run, least)} faulty updates among {least}. "
+            "Lower assumed_faulty, or select more clients."
+        )
+    if run.secure_aggregation:
+        _check_secure(run, sizes, least, most, guarantees)
+
+
+def _check_secure(run: RunSettings, sizes: np.ndarray, least: int, most: int, guarantees: Guarantees) -> None:
+    bound = inbound.most_samples(run, sizes)
+    if least < 3 or most > words.MOST_CLIENTS or most * bound >= 2**31:
+        raise Refused(
+            f"secure_aggregation needs 3 to {words.MOST_CLIENTS:,} clients in a round, with under 2³¹ "
+            f"samples at secure_samples each, but would have {least:,} to {most:,}. Change join."
+        )
+    if bound < sizes.max():
+        raise Refused(f"secure_samples is {bound:,}, but a client has {sizes.max():,} samples. Raise it.")
+    if run.secure_threshold and (guarantees.central or not most < 2 * run.secure_threshold <= 2 * least):
+        raise Refused(
+            "secure_threshold must be over half of every cohort, and no more than all. Leave it out."
+        )
+    if run.over_select > 1 and inbound.threshold(run, most) > least:
+        raise Refused(
+            f"The first {least} of {most} clients are too few to remove the masks. Lower over_select."
+        )
+    central = guarantees.central
+    if central and central.extra_delta(central.epsilon(run.rounds), run.rounds) > central.delta / 10:
+        raise Refused(
+            "dp client with secure_aggregation would too often draw a cohort that must be given up, which "
+            "tells who is there. Use more clients, or a larger join."
+        )
+
+
+def _keeps_statistics(hooks: Client) -> bool:
+    net = hooks.net
+    weights = map_tensors(torch.clone, net.initial)
+    with restoring(), torch.no_grad():
+        net(weights, net.sample, train=True)
+    net.reset()
+    changed = any(not torch.equal(weights[name], each) for name, each in net.initial.buffers.items())
+    return net.batch_norm or changed or (net.stateful and hooks.run.per_sample)

@@ -1,0 +1,97 @@
+"""The client's half of the stages: how its turn is taken, and what becomes of its update before it leaves."""
+
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedloom.core.client import Client
+from fedloom.core.messages import Field, size
+from fedloom.core.runner import Runner
+from fedloom.core.table import Table
+from fedloom.core.tasks import Order, Task, finite
+from fedloom.core.trees import Message
+from fedloom.core.visit import Visit
+from fedloom.core.weights import Weights
+from fedloom.settings.run import RunSettings
+from fedloom.stages import compression, faults, words
+from fedloom.stages.dpsgd import PrivateVisit
+
+
+def summed_fields(run: RunSettings, declared: Mapping[str, Field]) -> Mapping[str, Field]:
+    return {"weights": Field("update", "sum")} if run.per_client else declared
+
+
+def is_update(declared: Mapping[str, Field]) -> bool:
+    return "weights" in declared and declared["weights"].kind == "update"
+
+
+def clip(vector: Tensor, limit: float) -> Tensor:
+    return vector * (limit / torch.linalg.vector_norm(vector, dtype=torch.float64)).clamp(max=1).to(
+        vector.dtype
+    )
+
+
+class Outbound:
+    """A run that is `private` may not stop for a client's numbers, since that would tell of them."""
+
+    def __init__(self, hooks: Client, sizes: np.ndarray, private: bool) -> None:
+        self.run, self._declared = hooks.run, hooks.uploads
+        self.faulty = faults.faulty_clients(self.run, sizes)
+        self.tolerant = private or bool(self.faulty) or self.run.aggregator != "mean"
+        self.fields = summed_fields(self.run, self._declared)
+        if self.run.secure_aggregation or self.run.aggregator != "mean":
+            self.fields = {name: Field(field.kind, "each") for name, field in self.fields.items()}
+        self._probed: dict[Hashable, bool] = {}
+
+    def visit(self, hooks: Client, table: Table, runner: Runner, task: Task, order: Order) -> Visit:
+        kind = PrivateVisit if self.run.per_sample and task.kind == "train" else Visit
+        ctx = kind(hooks, table, runner, order.client, task.round, task.kind in ("score", "export"))
+        ctx.turn, ctx.flipped = order.turn, self.run.fault == "label-flip" and order.client in self.faulty
+        if isinstance(ctx, PrivateVisit):
+            ctx.noise, ctx.probed = order.noise, self._probed
+        return ctx
+
+    def send(
+        self, upload: Message, message: Message, unsent: Tensor | None, ctx: Visit
+    ) -> tuple[Message, Tensor | None, int]:
+        run, cost = self.run, self.cost(upload)
+        corrupt = ctx.client in self.faulty and run.fault in faults.STRENGTHS
+        if not is_update(self._declared) or not (corrupt or run.compress != "none" or run.sends_differences):
+            return upload, unsent, cost
+        start = message.weights
+        update = (upload.weights - start).flat()
+        if corrupt:
+            update = faults.corrupt(run, update, ctx.rng("fault"))
+        if run.per_client and not finite(update):
+            update = torch.zeros_like(update)
+        elif run.compress == "topk" and finite(update):
+            owed = update if unsent is None else update + unsent
+            update = compression.top_k(owed, run.compress_ratio)
+            unsent = owed - update
+        if run.per_client:
+            update = clip(update, run.dp_clip) * min(1, ctx.samples / (run.dp_cap or 1))
+        if run.compress == "quantize":
+            update = compression.quantize(update, run.compress_bits, ctx.rng("quantize"))
+        change = upload.weights.unflat(update)
+        if run.per_client:  # no buffer leaves, as none lies inside the clipped vector
+            return Message(weights=change.params), unsent, cost
+        return upload.replace(weights=change if run.sends_differences else change + start), unsent, cost
+
+    def usual_cost(self, shared: Weights) -> int:
+        """A guess at the bytes of an upload that has not been made."""
+        return (
+            self.cost(Message(weights=shared)) if is_update(self._declared) else size(Message(weights=shared))
+        )
+
+    def cost(self, upload: Message) -> int:
+        """The bytes of an upload, which depend on its shapes alone."""
+        dense = size(upload, self._declared)
+        if self.run.secure_aggregation:
+            return 4 * words.count(upload, self._declared)
+        if self.run.compress == "none":
+            return dense
+        tensors = list(upload.weights.params.values())
+        length, itemsize = sum(each.numel() for each in tensors), tensors[0].element_size()
+        return dense - length * itemsize + compression.compressed_bytes(self.run, length, itemsize)

@@ -1,0 +1,83 @@
+"""Top-k, quantisation, and their bytes."""
+
+import numpy as np
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.checks import gap
+
+import fedloom as fl
+from fedloom.core.tasks import UNSENT
+from fedloom.settings.conditions import Conditions
+from fedloom.stages import compression
+from fedloom.testing import Simulation, toy_data
+from fedloom.testing.suite import normed_model
+
+
+def test_bytes():
+    def of(**run):
+        return compression.compressed_bytes(Conditions(**run), 10**6)
+
+    assert [of(), of(compress="topk"), of(compress="quantize")] == [4_000_000, 80_000, 1_007_816]
+    assert of(compress="topk", compress_ratio=0.5) == 2_000_000 + 125_000
+
+
+@given(st.lists(st.integers(-3, 3), min_size=1, max_size=30), st.integers(1, 100))
+def test_top_k_takes_the_largest_and_of_equals_the_first(values, percent):
+    best = sorted(range(len(values)), key=lambda i: -abs(values[i]))[: -(-percent * len(values) // 100)]
+    expected = [value * (i in best) for i, value in enumerate(values)]
+    assert compression.top_k(torch.tensor(values).float(), percent / 100).tolist() == expected
+
+
+@settings(max_examples=10)
+@given(st.integers(2, 16))
+def test_quantisation_is_unbiased_and_errs_by_a_level_at_most(bits):
+    rng = np.random.default_rng(0)
+    vector = torch.tensor(np.concatenate([rng.normal(size=512), np.zeros(512), 100 * rng.normal(size=9)]))
+    level = torch.cat([part.abs().max().expand(len(part)) for part in vector.split(512)]) / (
+        2 ** (bits - 1) - 1
+    )
+    errors = torch.stack([compression.quantize(vector, bits, rng) for _ in range(400)]) - vector
+    assert (errors.abs() <= level).all() and (errors.mean(0).abs() <= 0.12 * level).all()
+    assert errors[:, :512].abs().max() > 0.9 * level[0]
+
+
+class Known(fl.Client):
+    def train(self, work, ctx):
+        return work.replace(weights=work.weights + work.weights.unflat(change(ctx.round)))
+
+
+def change(round):
+    return torch.tensor(np.random.default_rng(round).normal(size=92))
+
+
+def test_what_was_sent_and_what_is_held_back_add_up_over_accepted_rounds():
+    simulation = Simulation(Known, toy_data([5]), compress="topk", compress_ratio=0.1, drop_rate=0.4)
+    start = simulation.weights
+    accepted = [r for r in range(1, 9) if simulation.advance().log.clients[0]["status"] == "averaged"]
+    held = simulation.clients[0].get(UNSENT)
+    assert 2 < len(accepted) < 8 and (held == 0).sum() == 10
+    assert gap((simulation.weights - start).flat() + held, sum(map(change, accepted))) < 1e-12
+
+
+def test_a_late_upload_leaves_the_residual_alone_and_its_bytes_are_wasted():
+    simulation = Simulation("fedavg", compress="topk", deadline=0.01).advance()
+    assert not simulation.clients
+    assert simulation.log.costs["bytes_wasted"] == 4 * (8 * 92 + 8 + 4)
+
+
+def test_a_ratio_of_one_changes_nothing_and_buffers_go_dense():
+    whole, plain, sparse = (
+        Simulation("ditto", model=normed_model, lr=0.1, **run).advance(rounds)
+        for run, rounds in (
+            ({"compress": "topk", "compress_ratio": 1}, 3),
+            ({}, 3),
+            ({"compress": "topk"}, 1),
+        )
+    )
+    assert gap(whole.scored(), plain.scored()) < 1e-12
+    assert (
+        gap(sparse.weights.buffers, Simulation("ditto", model=normed_model, lr=0.1).advance().weights.buffers)
+        == 0
+    )
+    assert sparse.log.costs["bytes_up"] == 4 * (2 * (8 + 4) + 17 * 8)
