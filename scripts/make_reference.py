@@ -39,8 +39,8 @@ def algorithms():
         "[Speed](speed.md#every-algorithm)",
         "has what each learns and costs on Fashion-MNIST.\n",
         "w is the global model, θ a client's, ℓ the loss on a batch and η the learning rate. The stages",
-        "are those of [privacy](privacy.md), [secure aggregation](secure-aggregation.md), [robust rules](faults.md)",
-        "and [compression](network.md) that a method can be combined with.\n",
+        "are those of [privacy](privacy.md), [secure aggregation](secure-aggregation.md),",
+        "[robust rules](faults.md) and [compression](network.md) that a method can be combined with.\n",
         "| Family | Methods |\n|---|---|",
     ]
     for family in dict.fromkeys(each["family"] for each in entries):
