@@ -25,14 +25,52 @@ def dropping(classes):
 
 
 def losses(result):
-    return [row["train_loss"] for row in result.metrics]
+    return [row["train_loss"] for row in result.whole.metrics]
 
 
 @pytest.mark.parametrize("algorithm", [each["name"] for each in listing.algorithms()])
 def test_every_algorithm_is_captured_and_agrees_with_the_cpu(tmp_path, algorithm):
-    settings = {"data": blobs(400), "algorithm": algorithm, "lr": 0.01, "rounds": 2, "split": "iid"}
-    fast = small(tmp_path / "gpu", device="cuda", engine="auto", workers=2, **settings)
+    settings = {
+        "data": blobs(400),
+        "algorithm": algorithm,
+        "lr": 0.01,
+        "rounds": 2,
+        "split": "iid",
+        "noise_seed": 0,
+    }
+    fast = small(tmp_path / "gpu", device="cuda", engine="auto", workers=2, **settings).whole
     assert losses(fast) == pytest.approx(losses(small(tmp_path / "cpu", **settings)), rel=2e-3)
+    assert set(fast.summary["engine"]["steps"]) - {"eager: rare batch size"} == {"captured"}
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        {
+            "dp": "both",
+            "dp_noise": 0.001,
+            "dp_sample_noise": 0.5,
+            "join": 0.9,
+            "compress": "topk",
+            "compress_ratio": 0.5,
+        },
+        {"dp": "sample", "model": "resnet10-gn", "lr": 0.01, "rounds": 1},
+        {"secure_aggregation": True, "fault": "label-flip", "faulty": 0.3},
+        {"compress": "quantize", "faulty": 0.3, "aggregator": "median", "deadline": 99},
+    ],
+    ids=str,
+)
+def test_the_stages_agree_with_the_cpu(tmp_path, stages):
+    settings = {
+        "data": IMAGES,
+        "model": "cnn",
+        "rounds": 2,
+        "lr": 0.005,
+        "noise_seed": 0,
+        "split": "iid",
+    } | stages
+    fast = small(tmp_path / "gpu", device="cuda", engine="auto", workers=2, **settings).whole
+    assert losses(fast) == pytest.approx(losses(small(tmp_path / "cpu", **settings)), rel=1e-2)
     assert set(fast.summary["engine"]["steps"]) - {"eager: rare batch size"} == {"captured"}
 
 

@@ -76,7 +76,7 @@ class Launcher:
             1, min(MAX_STEPS, FEED_BYTES // sum(t.numel() * t.element_size() for t in (*batch, *results)))
         )
         self._carry = [tensor.clone(memory_format=torch.contiguous_format) for tensor in carry]
-        self._feed = [tensor.expand(self._capacity, *tensor.shape).contiguous() for tensor in batch]
+        self._feed = [tensor.repeat(self._capacity, *[1] * tensor.ndim) for tensor in batch]
         self._results = [
             torch.empty((self._capacity, *t.shape), dtype=t.dtype, device=self._device) for t in results
         ]
