@@ -1,5 +1,6 @@
 """The docs' examples run, their commands parse, and the generated pages are current."""
 
+import itertools
 import re
 import shlex
 import subprocess
@@ -12,6 +13,8 @@ from support.small import cli
 import fedloom
 from fedloom.cli import app
 from fedloom.core.algorithm import REGISTRY
+from fedloom.experiment.job import resolve
+from fedloom.experiment.request import Request
 from fedloom.pfllib.flags import parse
 from fedloom.studies.plan import plan
 
@@ -59,7 +62,11 @@ def test_python_examples(tmp_path, page):
 def test_study_files(tmp_path):
     (tmp_path / "study.toml").write_text(blocks("docs/studies.md", "toml")[0])
     assert len(plan(tmp_path / "study.toml", {}, False)) == 2 * 3 * 2 * 2
-    assert len(plan(ROOT / "examples/moon-cifar10.toml", {}, False)) == 9
+    runs = {file.stem: plan(file, {}, False) for file in ROOT.glob("examples/*.toml")}
+    assert len(runs["moon-cifar10"]) == 9 and len(runs["faults"]) == 24
+    for point in itertools.chain(*runs.values()):
+        request = Request.of(point.keywords())
+        resolve(request.run, REGISTRY[request.algorithm])
 
 
 @pytest.mark.parametrize("words", [words for page in PAGES for words in commands(page)], ids=" ".join)

@@ -10,4 +10,5 @@ class TestBuiltIn(AlgorithmSuite):
     @pytest.fixture(autouse=True, params=[each["name"] for each in listing.algorithms()])
     def each_algorithm(self, request):
         self.algorithm = request.param
-        self.settings = {"set": {"reports": 9}, "join": 0.75} if request.param == "fedsel" else {}
+        if request.param == "fedsel":
+            self.settings, self.batch_norm = {"set": {"reports": 9}, "join": 0.75}, False

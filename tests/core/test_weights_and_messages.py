@@ -51,7 +51,7 @@ def test_reductions_do_not_depend_on_the_division_into_tasks(uploads, cut):
 
 def test_an_undeclared_field_is_an_error_that_shows_the_declaration():
     with pytest.raises(FedloomError, match=r'"extra": Field'):
-        Totals({}).add(0, 1, Message(extra=1.0))
+        size(Message(extra=1.0), {})
 
 
 def test_bytes():

@@ -54,6 +54,13 @@ def test_lanes_on_several_devices_give_what_one_eager_loop_gives(monkeypatch, al
     assert set(fast.federation.paths) == {"captured", "eager: rare batch size"}
 
 
+def test_batches_so_large_that_one_waits_at_a_time(monkeypatch):
+    monkeypatch.setattr(captured, "FEED_BYTES", 1)
+    eager, fast = (Simulation("fedavg", DATA, normed, batch_size=50) for _ in range(2))
+    on_lanes(fast, 1)
+    assert gap(eager.advance(2).state, fast.state) < 1e-5
+
+
 def test_clients_overlap_and_each_keeps_its_own_draws(monkeypatch):
     class Noisy(fedloom.Client):
         def train(self, work, ctx):

@@ -67,12 +67,19 @@ def visit(browser):
 
 
 def test_the_page_of_one_run(grid, visit):
-    page = visit(grid[1][0].path / "report.html", 6)
+    page = visit(grid[1][0].path / "report.html", 8)
     assert page.title() == "fedavg with mlr on data" and "</script>" in page.text_content("#split")
 
 
+def test_the_pages_of_a_private_run(tmp_path, visit):
+    result = small(tmp_path, dp="sample", public_test=True, deadline=5)
+    page = visit(result.path / "report.html", 3)
+    assert "Privacy of each sample: ε = " in page.inner_text("body") and "ε" in page.text_content("#epsilon")
+    assert "Do not share" in visit(result.whole.path / "report.html", 10).inner_text("body")
+
+
 def test_legends_tooltips_and_the_choice_of_a_run(grid, visit):
-    page = visit(grid[0] / "report.html", 8)
+    page = visit(grid[0] / "report.html", 9)
     page.locator("#round .mark-symbol.role-mark path").last.hover(force=True)
     assert "Test accuracy" in page.inner_text("#vg-tooltip-element") and "(global)" in page.inner_text(
         "#vg-tooltip-element"

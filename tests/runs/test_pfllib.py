@@ -189,3 +189,21 @@ def test_what_pfllib_would_hang_on_or_lose_is_refused(capsys, flags, cause):
         capsys, "pfllib", "generate", "fashion-mnist-sample", "noniid", "-", *flags.split()
     )
     assert status == 2 and cause in errors
+
+
+def test_slow_clients_and_the_time_threshold_go_to_the_virtual_clock():
+    found, notes = settings("-tsr 0.5 -ssr 0.2 -tth 3 -dlgg 5")
+    assert (found["slow_rate"], found["slow_link_rate"], found["deadline"]) == (0.5, 0.2, 3)
+    assert notes == ["-dlgg has no effect: it needs -dlg True."]
+
+
+def test_the_audit_runs_every_so_many_rounds_and_changes_nothing(tmp_path, capsys):
+    printed = cli(capsys, *TOY, "-gr", 3, "-go", "on", "-dlg", True, "-dlgg", 2, "-bnpc", 1)[1]
+    cli(capsys, *TOY, "-gr", 3, "-go", "off")
+    on, off = (outcome(tmp_path / f"results/Toy_FedAvg_{goal}_0") for goal in ("on", "off"))
+    assert printed.count("MSE value is 0.00") == 2 and (on[:2], on[3]) == (off[:2], off[3])
+    assert [(row["round"], row["value"]) for row in on[2] if row["name"] == "audit_attacks"] == [
+        (1, 3),
+        (3, 3),
+    ]
+    assert "uploads no parameters" in cli(capsys, *TOY, "-gr", 1, "-algo", "FD", "-dlg", True)[2]

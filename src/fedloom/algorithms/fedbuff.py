@@ -11,7 +11,7 @@ from fedloom.core import api as fl
 
 
 class FedBuffServer(Discounting):
-    buffer: int = fl.setting(10, "Updates in a step of the server: the paper's K.", ge=1)
+    buffer: int | None = fl.setting(None, "K; by default 10, or the number of clients if that is less.", ge=1)
     server_lr: float = fl.setting(1.0, "Step size of the server.", gt=0)
 
     def aggregate(self, state: fl.State, inbox: fl.Inbox, ctx: fl.Context) -> fl.State:
@@ -20,7 +20,7 @@ class FedBuffServer(Discounting):
             state.get("count", 0) + 1,
         )
         mean = mix([state.mean, mean], [1 - 1 / count, 1 / count]) if count > 1 else mean
-        if count < self.buffer:
+        if count < (self.buffer or min(10, self.run.clients)):
             return state.replace(mean=mean, count=count)
         return fl.State(
             weights=(state.weights + self.server_lr * mean) | mean.buffers, version=state.version + 1

@@ -54,6 +54,7 @@ class FederatedData:
     name: str = "data"
     client_names: tuple[str, ...] | None = None
     dealt: bool = True  # False where the clients came with the data, so no split setting applied
+    own_test_set: bool = False  # the test samples came as a set of their own, and from no client
     recipe: dict[str, Any] = field(default_factory=dict)  # how it was split, as plain values
     preprocessing: dict[str, Any] = field(default_factory=dict)  # how a file became a row, as plain values
     notes: tuple[str, ...] = ()  # what the user should hear: top-ups, pooling, classes left out

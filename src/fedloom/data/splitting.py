@@ -63,6 +63,7 @@ def split(samples: Samples, settings: SplitSettings) -> FederatedData:
         name=samples.name,
         client_names=names,
         dealt=samples.owners is None,
+        own_test_set=samples.owners is None and bool(samples.is_test.any()) and not recipe["pooled"],
         recipe=recipe,
         preprocessing=samples.preprocessing,
         notes=tuple(notes),
@@ -165,7 +166,7 @@ def _deal(samples: Samples, settings: SplitSettings, notes: list[str]) -> Dealt:
     request = _request(labels, samples.classes, settings, seed, notes)
     owners = np.empty(len(parts), np.int64)
     owners[parts == TRAIN] = scheme.deal(request)
-    if not (given := TEST in parts):
+    if TEST not in parts:
         parts = TEST * hold_out(owners, request.rng)
     else:
         training = Holdings.of(owners[parts == TRAIN], labels, settings.clients)
@@ -175,13 +176,7 @@ def _deal(samples: Samples, settings: SplitSettings, notes: list[str]) -> Dealt:
     return (
         owners,
         parts,
-        recipe
-        | {
-            "min_samples": request.minimum,
-            "pooled": settings.pooled,
-            "split_seed": seed,
-            "own_test_set": given,
-        },
+        recipe | {"min_samples": request.minimum, "pooled": settings.pooled, "split_seed": seed},
     )
 
 

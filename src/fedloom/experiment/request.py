@@ -99,7 +99,7 @@ class Request:
     def _privacy_facts(self, job: Job) -> dict[str, Any]:
         """Scores may be published if they are on all of a test set that belongs to no client."""
         run, data = job.run, job.original
-        official = catalogue_name(run.data) is not None and data.recipe.get("own_test_set", False)
+        official = catalogue_name(run.data) is not None and data.own_test_set
         whole = data.new is None and (run.eval_clients or data.clients) >= data.clients
         facts = (
             {"public_test": whole and (run.public_test or official), **job.guarantees.facts()}

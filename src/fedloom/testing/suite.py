@@ -31,6 +31,10 @@ def noisy_model(shape: tuple[int, ...], classes: int) -> nn.Module:
     return normed_model(shape, classes).float().insert(1, nn.Dropout(0.2))  # type: ignore[operator]
 
 
+def dropping_model(shape: tuple[int, ...], classes: int) -> nn.Module:
+    return nn.Sequential(nn.Dropout(0.2), toy_model(shape, classes).float())
+
+
 def assert_alike(first: Any, second: Any, tolerance: float = 0) -> None:
     torch.testing.assert_close(flatten(first)[0], flatten(second)[0], rtol=tolerance, atol=tolerance)
 
@@ -42,10 +46,18 @@ def everything(simulation: Simulation) -> Any:
 class AlgorithmSuite:
     algorithm: Any  # a name, a class, or what `register` returned
     settings: dict[str, Any] = {}  # of the run, such as {"set": {"mu": 1}}
+    batch_norm = True  # False for a method that refuses it
+
+    def fitted(self, model: Any) -> Any:
+        return (
+            model
+            if self.batch_norm
+            else {normed_model: toy_model, noisy_model: dropping_model}.get(model, model)
+        )
 
     def simulation(self, data: Any = None, model: Any = normed_model, **settings: Any) -> Simulation:
         usual: dict[str, Any] = {"lr": 0.02, "rounds": 3, "noise_seed": 0}
-        return Simulation(self.algorithm, data, model, **usual | self.settings | settings)
+        return Simulation(self.algorithm, data, self.fitted(model), **usual | self.settings | settings)
 
     def test_clients_that_never_trained_are_scored(self) -> None:
         simulation = self.simulation(toy_data([12] * 20), join=0.3).advance(3)
@@ -114,7 +126,7 @@ class AlgorithmSuite:
         settings: dict[str, Any] = {
             "data": (data.x, data.y),
             "clients": 4,
-            "model": noisy_model,
+            "model": self.fitted(noisy_model),
             "join": 0.75,
             "horizon": 3,
             "noise_seed": 0,
