@@ -166,7 +166,7 @@ def pfllib(home, case, clients):
                 np.savez_compressed(folder / part / f"{number}.npz", data={"x": x, "y": y})
         (folder / "config.json").write_text(json.dumps({}))
         Path(scratch, "system").mkdir()
-        flags = f"-data {folder.name} -m {case.pfllib} -nc {len(clients)} -dev cpu -gr 2"
+        flags = f"-data {folder.name} -m {case.pfllib} -nc {len(clients)} -dev cpu -gr 2 -lr 1e-4"
         flags += f" -fd {WIDTH} -vs {VOCABULARY} -ml {WORDS[0]}"
         text = output(python(home / "system/main.py", *flags.split(), cwd=Path(scratch, "system")))
     return min(map(float, re.findall(r"-{25} (\d\S*)", text)[1:]))

@@ -29,6 +29,7 @@ LAYERS = {
     "softmax": lambda x: x.softmax(1) + x.log_softmax(-1),
     "activations": lambda x: F.leaky_relu(x) + F.elu(x) * F.silu(x) - F.softplus(x) / 3 + F.relu6(4 * x),
     "hard activations": lambda x: F.hardswish(3 * x) + F.hardsigmoid(3 * x) + F.hardtanh(x),
+    "prelu": lambda x: F.prelu(x, x[0, :, 0, 0]),
     "smooth": lambda x: x.tanh() * x.sigmoid() + (x.abs() + 1).sqrt().log() + (2 - x) ** 3,
     "clamps": lambda x: x.clamp(-0.5, 0.7) + x.clamp(min=0.1) + torch.maximum(x, -x.T.T / 2),
     "cosine": lambda x: F.cosine_similarity(x.flatten(1), x.flatten(1).square()),
@@ -121,3 +122,40 @@ def test_operators_without_a_rule_are_left_to_pytorch():
 
     program = agree(with_gradients(network), normal(2, 4, 9, 9), normal(6, 2, 3, 3), native=False)
     assert {"convolution", "cumsum", "sort"} <= set(fallbacks(program))
+
+
+@settings(max_examples=12)
+@given(*[st.integers(1, 40)] * 3, *[st.booleans()] * 3)
+def test_batched_products(rows, depth, columns, turn_left, turn_right, shared):
+    def product(left, right):
+        right = right[:1].expand(3, -1, -1) if shared else right
+        return torch.bmm(left.mT if turn_left else left, right.mT if turn_right else right)
+
+    left, right = (rows, depth)[:: 1 - 2 * turn_left], (depth, columns)[:: 1 - 2 * turn_right]
+    agree(with_gradients(product), normal(3, *left), normal(3, *right))
+
+
+@settings(max_examples=12)
+@given(
+    st.integers(2, 20),
+    *[st.tuples(st.integers(1, 3), st.integers(1, 3))] * 3,
+    st.integers(0, 3),
+    st.integers(0, 3),
+)
+def test_depthwise_convolutions(channels, taps, stride, dilation, padding, spare):
+    sides = [gap * (count - 1) + 1 + spare for gap, count in zip(dilation, taps, strict=True)]
+
+    def convolve(x, weight, bias):
+        return F.conv2d(x, weight, bias, stride, padding, dilation, channels)
+
+    agree(with_gradients(convolve), normal(2, channels, *sides), normal(channels, 1, *taps), normal(channels))
+
+
+@pytest.mark.parametrize("options", [(1, 0, 1), (2, 1, 3)])
+def test_convolutions_of_sequences(options):
+    agree(
+        with_gradients(lambda *each: F.conv1d(*each, *options)),
+        normal(3, 6, 17),
+        normal(20, 6, 3),
+        normal(20),
+    )

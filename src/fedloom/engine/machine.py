@@ -1,5 +1,6 @@
 """What this machine offers: cores, memory and devices."""
 
+import ctypes
 import os
 import platform
 from contextlib import suppress
@@ -53,3 +54,14 @@ def describe(device: torch.device) -> dict[str, Any]:
     gpu = {"gpu": torch.cuda.get_device_name(device)} if device.type == "cuda" else {}
     cpu = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
     return {"system": platform.system(), "cpu": cpu, "cores": loky.cpu_count(), **gpu}
+
+
+def keep_freed_memory(keep: bool) -> None:
+    """glibc hands large blocks back to the system at once, and getting one anew takes ten times as long as
+    filling it. Rounds free and need model-sized blocks all the time."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(-4, 0 if keep else 1 << 16)  # M_MMAP_MAX
+        libc.mallopt(-1, 2**31 - 1 if keep else 1 << 26)  # M_TRIM_THRESHOLD
+        libc.mallopt(-3, 1 << 25)  # M_MMAP_THRESHOLD, at the most that glibc would raise it to
+        libc.malloc_trim(0)

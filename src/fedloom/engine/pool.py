@@ -1,6 +1,7 @@
 """Worker processes on this machine, one thread each. They use pipes and files, and open no port."""
 
 import functools
+import io
 import os
 import pickle
 import shutil
@@ -22,16 +23,16 @@ import torch
 
 from fedloom.core.tasks import Done, Site, Task
 from fedloom.engine.executors import Build, Executor
-from fedloom.engine.shipping import LARGE_BYTES, in_files, pack, unpack
+from fedloom.engine.machine import keep_freed_memory
+from fedloom.engine.shipping import in_files, pack, unpack, write
 from fedloom.settings.errors import FedloomError
 
 Parcel = bytes | Path
+Flight = tuple[Path, Parcel, Future[Parcel]]  # a slot, the task in it, and its result
 MAX_DEATHS = 3  # in a row, with no task finished in between
 WINDOW = 4  # tasks in flight per worker
 _ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1") | {
     "LOKY_MAX_MEMORY_LEAK_SIZE": str(1 << 60),  # loky would take compiled steps for a leak, and restart
-    "MALLOC_MMAP_THRESHOLD_": str(1 << 25),  # glibc: reuse model-sized blocks, rather than fault them in anew
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 27),
 }
 
 
@@ -53,40 +54,40 @@ class Pool:
             shutil.rmtree(self._job, ignore_errors=True)
         self._job = job = Path(tempfile.mkdtemp(dir=self._scratch.name))
         (job / "job").write_bytes(pickle.dumps((sys.path, pack(build, in_files(job)))))
-        return functools.partial(self._map, str(job))
+        self._slots: list[Path] = []  # files that no task in flight uses
+        return functools.partial(self._map, job)
 
-    def _map(self, job: str, tasks: Iterable[Task]) -> Iterator[Done]:
-        flying: deque[tuple[Parcel, Future[Parcel]]] = deque()
+    def _map(self, job: Path, tasks: Iterable[Task]) -> Iterator[Done]:
+        flying: deque[Flight] = deque()
         for task in tasks:
-            packed = _post(job, task)
-            flying.append((packed, self._submit(job, packed)))
+            slot = self._slots.pop() if self._slots else job / uuid.uuid4().hex
+            parcel = _post(slot, task)
+            flying.append((slot, parcel, self._submit(slot, parcel)))
             if len(flying) >= WINDOW * self.workers:
-                yield self._oldest(job, flying)
+                yield self._oldest(flying)
         while flying:
-            yield self._oldest(job, flying)
+            yield self._oldest(flying)
 
-    def _submit(self, job: str, task: Parcel) -> Future[Parcel]:
+    def _submit(self, slot: Path, task: Parcel) -> Future[Parcel]:
         try:
-            return self._processes.submit(_work, job, task)
+            return self._processes.submit(_work, slot, task)
         except BrokenExecutor as error:
             failed: Future[Parcel] = Future()
             failed.set_exception(error)
             return failed
 
-    def _oldest(self, job: str, flying: deque[tuple[Parcel, Future[Parcel]]]) -> Done:
+    def _oldest(self, flying: deque[Flight]) -> Done:
         """A death fails every task in flight. Tasks are pure, so they simply run again."""
         for deaths in range(1, MAX_DEATHS + 1):
             try:
-                done = _open(result := flying[0][1].result())
+                done = _open(flying[0][2].result())
             except BrokenExecutor:
                 self._processes.shutdown(kill_workers=True)
                 self._start()
-                for index, (task, _) in enumerate(list(flying) if deaths < MAX_DEATHS else ()):
-                    flying[index] = task, self._submit(job, task)
+                for index, (slot, task, _) in enumerate(list(flying) if deaths < MAX_DEATHS else ()):
+                    flying[index] = slot, task, self._submit(slot, task)
             else:
-                for parcel in (flying.popleft()[0], result):
-                    if isinstance(parcel, Path):
-                        parcel.unlink()
+                self._slots.append(flying.popleft()[0])
                 return done
         raise FedloomError(
             f"A worker process died {MAX_DEATHS} times in a row. The usual cause is too little memory; a "
@@ -101,6 +102,7 @@ class Pool:
 def _begin(parent: int, scratch: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when to stop
     torch.set_num_threads(1)
+    keep_freed_memory(True)
     threading.Thread(target=_end_with, args=(parent, scratch), daemon=True).start()
 
 
@@ -116,26 +118,27 @@ def _end_with(parent: int, scratch: str) -> None:
 
 
 @functools.lru_cache(maxsize=1)
-def _site(job: str) -> Site:
-    sys.path[:], build = pickle.loads(Path(job, "job").read_bytes())
+def _site(job: Path) -> Site:
+    sys.path[:], build = pickle.loads((job / "job").read_bytes())
     return unpack(build)(torch.device("cpu"))
 
 
-def _post(job: str, value: Task | Done) -> Parcel:
-    """A pipe moves a model several times slower than a file that stays in the system's cache."""
-    if len(packed := pack(value)) > LARGE_BYTES:
-        path = Path(job, uuid.uuid4().hex)
-        try:
-            path.write_bytes(packed)
-            return path
-        except OSError:  # no room
-            path.unlink(missing_ok=True)
-    return packed
+def _post(path: Path, value: Task | Done) -> Parcel:
+    """A pipe moves a model several times slower than a file that stays in the system's cache. The file is
+    written over and never cut, so that its pages are used again."""
+    try:
+        with path.open("r+b" if path.exists() else "wb") as file:
+            write(value, file)
+        return path
+    except OSError:  # no room
+        path.unlink(missing_ok=True)
+        return pack(value)
 
 
 def _open(parcel: Parcel) -> Any:
-    return unpack(parcel.read_bytes() if isinstance(parcel, Path) else parcel)
+    with parcel.open("rb") if isinstance(parcel, Path) else io.BytesIO(parcel) as file:
+        return pickle.load(file)
 
 
-def _work(job: str, task: Parcel) -> Parcel:
-    return _post(job, _site(job)(_open(task)))
+def _work(slot: Path, task: Parcel) -> Parcel:
+    return _post(slot.with_suffix(".done"), _site(slot.parent)(_open(task)))

@@ -6,7 +6,7 @@ import mmap
 import pickle
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import cloudpickle
 import numpy as np
@@ -38,7 +38,7 @@ def in_files(folder: Path) -> Apart:
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, apart: Apart | None) -> None:
+    def __init__(self, file: BinaryIO, apart: Apart | None) -> None:
         super().__init__(file, protocol=5)
         self._apart = apart
 
@@ -52,15 +52,19 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def pack(value: Any, apart: Apart | None = None) -> bytes:
+def write(value: Any, file: BinaryIO, apart: Apart | None = None) -> None:
     """A task or its result; or, with a place for its large arrays, a whole job."""
     try:
-        _Pickler(file := io.BytesIO(), apart).dump(value)
+        _Pickler(file, apart).dump(value)
     except (TypeError, pickle.PicklingError) as error:
         raise Refused(
             f"The model or algorithm cannot be sent to other processes: {error}. Remove that object from it, "
             "or run with workers = 1."
         ) from error
+
+
+def pack(value: Any, apart: Apart | None = None) -> bytes:
+    write(value, file := io.BytesIO(), apart)
     return file.getvalue()
 
 

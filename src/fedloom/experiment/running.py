@@ -113,6 +113,8 @@ def carry_out(
             listeners.append(lambda log, _: write_scalars(writer, log.metrics))
         if on_round:
             listeners.append(lambda log, _: on_round(log.metrics))
+        machine.keep_freed_memory(True)
+        stack.callback(machine.keep_freed_memory, False)
         Rounds(
             Federation(job, execute, folder.states, lambda: host.workers), folder, display, listeners, watch
         ).complete(saved)

@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,14 +14,15 @@ from torch.fx import Node
 from fedloom.engine.kernels import winners, winograd
 from fedloom.engine.kernels.emit import Array, Index, Kernel, Value
 from fedloom.engine.kernels.product import MAX_WINDOW, Axes, Finish, product
+from fedloom.engine.native import depthwise
 from fedloom.engine.native.builder import Builder, inside, rule
+from fedloom.engine.native.geometry import LAST, Geometry, permuted
 from fedloom.engine.native.operations import Assemble, Map
 from fedloom.engine.native.products import add_product, multiply
-from fedloom.engine.native.rewrite import Pair, pair, pool, unpool
+from fedloom.engine.native.rewrite import Pair, pool, unpool
 from fedloom.engine.native.values import (
     Expression,
     Formula,
-    Unsupported,
     View,
     fresh,
     leader,
@@ -32,40 +33,6 @@ from fedloom.engine.native.values import (
 )
 
 aten = torch.ops.aten
-LAST = (0, 2, 3, 1)
-
-
-@dataclass(frozen=True)
-class Geometry:
-    taps: Sequence[int]
-    stride: Pair
-    padding: Pair
-    dilation: Pair
-
-    @classmethod
-    def of(
-        cls, weight: Expression, stride: Any, padding: Any, dilation: Any, transposed: bool, groups: int
-    ) -> "Geometry":
-        if len(weight.shape) != 4 or transposed or groups != 1 or weight.dtype != torch.float32:
-            raise Unsupported
-        return cls(weight.shape[2:], pair(stride), pair(padding), pair(dilation))
-
-    @property
-    def margins(self) -> list[Pair]:
-        return [(0, 0), (0, 0), *((side, side) for side in self.padding)]
-
-    def patches(self, padded: View, window: Pair | None = None) -> View:
-        """[image, row, column, (window row, window column,) tap row, tap column, channel]."""
-        (images, channels, *sides), (image, channel, *steps) = padded.shape, padded.strides
-        cells, within, taps = [], [], []
-        for side, step, count, stride, gap, size in zip(
-            sides, steps, self.taps, self.stride, self.dilation, window or (1, 1), strict=True
-        ):
-            cells.append((((side - gap * (count - 1) - 1) // stride + 1) // size, step * stride * size))
-            within.append((size, step * stride))
-            taps.append((count, step * gap))
-        axes = [(images, image), *cells, *(within if window else ()), *taps, (channels, channel)]
-        return replace(padded, shape=tuple(n for n, _ in axes), strides=tuple(step for _, step in axes))
 
 
 @dataclass(frozen=True)
@@ -78,12 +45,12 @@ class Convolved:
     geometry: Geometry
 
     def compute(self, b: Builder, window: Pair | None) -> tuple[Expression, View]:
-        weight = _permute(self.weight, 2, 3, 1, 0)
+        weight = permuted(self.weight, 2, 3, 1, 0)
         if self._gains_by_blocks(b, window):
             both = self._by_blocks(b, weight, bool(window))
         else:
             both = multiply(b, self.geometry.patches(self.padded, window), weight, 3, 2 * bool(window))
-        sums, places = (_permute(each, 0, 3, 1, 2) for each in both)
+        sums, places = (permuted(each, 0, 3, 1, 2) for each in both)
         if self.bias is None:
             return sums, places
         bias = b.operand(rearrange(self.bias, lambda tensor: tensor[:, None, None]), sums.shape, sums.dtype)
@@ -154,10 +121,6 @@ def _won(place: int, grad: Value, winner: Value) -> Value:
     return grad.k.select(winner.eq(place), grad, 0)
 
 
-def _permute(value: Any, *axes: int) -> Any:
-    return rearrange(value, lambda tensor: tensor.permute(axes))
-
-
 def _spots(images: Any, window: Pair) -> list[Any]:
     """For each place in a window, that place of all windows."""
 
@@ -176,6 +139,10 @@ def _feeds_only(node: Node, target: Any) -> bool:
 @rule(aten.convolution.default)
 def _convolution(b: Builder, node: Node, x: Expression, weight: Expression, bias: Any, *options: Any) -> Any:
     stride, padding, dilation, transposed, _, groups = options
+    if depthwise.applies(weight, groups):
+        return depthwise.forward(
+            b, x, weight, bias, Geometry.of(weight, stride, padding, dilation, transposed, 1)
+        )
     geometry = Geometry.of(weight, stride, padding, dilation, transposed, groups)
     convolved = Convolved(b.padded(x, geometry.margins, LAST), b.stored(weight, LAST), bias, geometry)
     if _feeds_only(node, pool) and math.prod(next(iter(node.users)).args[1]) <= MAX_WINDOW:  # type: ignore[arg-type]
@@ -215,6 +182,9 @@ def _backward(
     b: Builder, node: Node, grad: Any, x: Expression, weight: Expression, _: Any, *options: Any
 ) -> list[Any]:
     stride, padding, dilation, transposed, _, groups, (for_x, for_weight, for_bias) = options
+    if depthwise.applies(weight, groups):
+        geometry = Geometry.of(weight, stride, padding, dilation, transposed, 1)
+        return depthwise.backward(b, b.stored(grad, LAST), x, weight, geometry)
     geometry = Geometry.of(weight, stride, padding, dilation, transposed, groups)
     padded, weight = b.padded(x, geometry.margins, LAST), b.stored(weight, LAST)
     grad_padded = fresh(padded.shape, padded.dtype, LAST) if for_x else None
@@ -226,8 +196,8 @@ def _backward(
         if grad_padded:
             _spread(b, grad, weight, geometry, grad_padded)
         if grad_weight := for_weight or None:
-            grad_weight = _permute(
-                multiply(b, _permute(grad, 1, 0, 2, 3), geometry.patches(padded), 3)[0], 0, 3, 1, 2
+            grad_weight = permuted(
+                multiply(b, permuted(grad, 1, 0, 2, 3), geometry.patches(padded), 3)[0], 0, 3, 1, 2
             )
     grad_bias = b.reduce("sum", grad, (0, 2, 3)).apply(torch.flatten) if for_bias else None
     return [grad_padded and inside(grad_padded, geometry.margins), grad_weight, grad_bias]
@@ -247,7 +217,7 @@ def _sparse(
     for_weight: bool,
 ) -> Any:
     grad_weight = fresh(weight.shape, weight.dtype, LAST) if for_weight else None
-    patches, filters = geometry.patches(padded, grad.window), _permute(weight, *LAST)
+    patches, filters = geometry.patches(padded, grad.window), permuted(weight, *LAST)
     taps = merged(filters.shape[1:], [patches.strides[5:], filters.strides[1:]], range(3))
     if not taps[-1] or patches.strides[5 + taps[-1][-1]] != 1:
         taps.append([])
@@ -257,22 +227,22 @@ def _sparse(
             view, [*([axis] for axis in range(kept)), *([kept + axis for axis in run] for run in taps)]
         )
 
-    live = [_permute(each, *LAST) for each in (grad.grad, grad.places)]
+    live = [permuted(each, *LAST) for each in (grad.grad, grad.places)]
     if grad_padded:
         arguments = [runs(geometry.patches(grad_padded, grad.window), 5), runs(filters, 1), *live]
         b.add(Assemble(_zeroed(grad_padded), winners.input_gradient, arguments, "winners"))
     if grad_weight and weight.shape[1] <= b.target.lanes // 4:
-        arguments = [patches, _permute(grad_weight, *LAST), *live]
+        arguments = [patches, permuted(grad_weight, *LAST), *live]
         b.add(Assemble([], winners.narrow_weight_gradient, arguments, "winners", [grad_weight]))
     elif grad_weight:
-        arguments = [runs(patches, 5), runs(_permute(grad_weight, *LAST), 1), *live]
+        arguments = [runs(patches, 5), runs(permuted(grad_weight, *LAST), 1), *live]
         b.add(Assemble(_zeroed(grad_weight), winners.weight_gradient, arguments, "winners"))
     return grad_weight
 
 
 def _spread(b: Builder, grad: View, weight: View, geometry: Geometry, grad_padded: View) -> None:
     """The gradient of each patch is a product, which is added to the image where the patch lay."""
-    patches, left, right = geometry.patches(grad_padded), _permute(grad, *LAST), _permute(weight, *LAST)
+    patches, left, right = geometry.patches(grad_padded), permuted(grad, *LAST), permuted(weight, *LAST)
     taps = merged(right.shape[1:], [patches.strides[3:], right.strides[1:]], range(3))
     right = regroup(right, [[0], *([1 + axis for axis in run] for run in taps)])
     patches = regroup(patches, [[0], [1], [2], *([3 + axis for axis in run] for run in taps)])

@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 from fedloom.engine.native import convolutions, pointwise, products  # noqa: F401  (they add the rules)
 from fedloom.engine.native.builder import RULES, Builder
 from fedloom.engine.native.dropout import drawing
+from fedloom.engine.native.geometry import LAST
 from fedloom.engine.native.operations import Fallback
 from fedloom.engine.native.values import KINDS, Expression, Formula, Unsupported, View, fresh, like
 
@@ -22,7 +23,6 @@ _ANY_LAYOUT = (
     aten.convolution_backward,
     aten.max_pool2d_with_indices,
     aten.max_pool2d_with_indices_backward,
-    aten.bmm,
 )
 
 
@@ -93,11 +93,7 @@ def _fall_back(b: Builder, node: Any, values: dict[Node, Any]) -> Any:
     free = target.overloadpacket in _ANY_LAYOUT
 
     def layout(tensor: Tensor) -> View:
-        return (
-            fresh(tensor.shape, tensor.dtype, convolutions.LAST)
-            if free and tensor.ndim == 4
-            else like(tensor)
-        )
+        return fresh(tensor.shape, tensor.dtype, LAST) if free and tensor.ndim == 4 else like(tensor)
 
     def argument(source: Node) -> Any:
         value = values[source]

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fedloom.engine.kernels.product import Axes, product
+from fedloom.engine.kernels.emit import Array, Kernel
+from fedloom.engine.kernels.product import Axes, Finish, product
 from fedloom.engine.native.builder import Builder, rule
 from fedloom.engine.native.operations import Product
 from fedloom.engine.native.pointwise import formula
@@ -111,3 +112,22 @@ def _addmm(
     if any(scale != 1 for scale in scales.values()):
         raise Unsupported
     return formula(b, node, operator.add, _mm(b, node, left, right), bias)
+
+
+@rule(aten.bmm.default)
+def _bmm(b: Builder, node: Node, first: Expression, second: Expression) -> View:
+    left, right = b.stored(first), b.stored(second)
+    if not right.strides[0]:  # one matrix for all
+        return multiply(b, left, right.apply(lambda tensor: tensor[0]), 1)[0]
+    if left.dtype != torch.float32:
+        raise Unsupported
+    dot = left.strides[2] == right.strides[1] == 1 != right.strides[2] and left.shape[2] > 2 * b.target.lanes
+    right = right if dot or right.strides[2] == 1 else b.stored(right, range(3))
+    shape = (*left.shape[:2], right.shape[2])
+    return add_product(b, left, right, functools.partial(_each, Axes(1, 1, dot=dot)), shape, shape)[0]
+
+
+def _each(axes: Axes, k: Kernel, left: Array, right: Array, finish: Finish) -> None:
+    with k.loop(left.shape[0]) as i:
+        pair = (each.at(i).trailing(2) for each in (left, right))
+        product(k, next(pair), next(pair), lambda sums, index: finish(sums, [i, *index]), axes)

@@ -14,7 +14,7 @@ from fedloom.engine.kernels.emit import ALIGNMENT, BOOL, I8, I64, POINTER, Kerne
 from fedloom.engine.kernels.jit import Library, host_target
 from fedloom.engine.native import schedule
 from fedloom.engine.native.builder import Builder
-from fedloom.engine.native.convolutions import LAST
+from fedloom.engine.native.geometry import LAST
 from fedloom.engine.native.lower import lower
 from fedloom.engine.native.operations import Fallback, Map, Operation, map_views
 from fedloom.engine.native.rewrite import simplify

@@ -23,6 +23,7 @@ _FROM_PYTORCH = """
     native_group_norm_backward leaky_relu leaky_relu_backward hardtanh_backward
     elu elu_backward silu silu_backward hardswish
     hardswish_backward hardsigmoid hardsigmoid_backward mse_loss mse_loss_backward xlogy addcmul addcdiv stack
+    _safe_softmax _prelu_kernel _prelu_kernel_backward
 """
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **get_decompositions([getattr(aten, name) for name in _FROM_PYTORCH.split()])
@@ -116,6 +117,27 @@ def _group_norm(
     out = out if weight is None else out * weight.view(groups, -1, 1)
     out = out if bias is None else out + bias.view(groups, -1, 1)
     return out.reshape(x.shape), mean.view(images, groups), scale.view(images, groups)
+
+
+@_decomposes(aten.convolution.default)
+def _convolution(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Any:
+    """A sequence is an image of one row."""
+    if x.ndim != 3:
+        return NotImplemented
+    return aten.convolution(x[:, :, None], weight[:, :, None], bias, *_one_row(*options))[:, :, 0]
+
+
+@_decomposes(aten.convolution_backward.default)
+def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, sizes: Any, *options: Any) -> Any:
+    if x.ndim != 3:
+        return NotImplemented
+    images = (each[:, :, None] for each in (grad, x, weight))
+    *grads, for_bias = aten.convolution_backward(*images, sizes, *_one_row(*options))
+    return *(None if each is None else each[:, :, 0] for each in grads), for_bias
+
+
+def _one_row(stride: Any, padding: Any, dilation: Any, transposed: bool, extra: Any, *rest: Any) -> Any:
+    return [1, *stride], [0, *padding], [1, *dilation], transposed, [0, *extra], *rest
 
 
 def _tiling(x: Tensor, size: Any, stride: Any = (), padding: Any = (0,), ceil: bool = False) -> Pair | None:
