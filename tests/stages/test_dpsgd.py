@@ -6,11 +6,13 @@ import dp_accounting
 import numpy as np
 import pytest
 import torch
+from scipy.stats import kstest
 from support.checks import gap, near
 from torch import nn
 
 import fedloom as fl
 from fedloom.stages import accounting
+from fedloom.stages.dpsgd import gaussian
 from fedloom.testing import Simulation, toy_data
 
 WHOLE = {"dp": "sample", "dp_noise": 0, "batch_size": 16, "lr": 1.0}
@@ -117,6 +119,13 @@ def test_batches_are_poisson_samples_and_even_empty_ones_get_noise():
     assert torch.cat([rows for rows, _, _ in seen]).unique(return_counts=True)[1].min() > 20
     empty = torch.stack([grads for rows, _, grads in seen if not len(rows)])
     assert empty.std().item() == pytest.approx(300 * 0.01 / 2, rel=0.02)
+
+
+def test_the_noise_is_normal_and_independent():
+    noise = gaussian(np.random.default_rng(0), 1_000_001, 3).numpy()
+    assert kstest(noise, "norm", (0, 3)).pvalue > 0.01 and 13 < np.abs(noise).max() < 18
+    first, second = noise[:500_000], noise[500_001:]  # pairs that share a radius
+    assert np.abs(np.corrcoef([first, second, first**2, second**2]) - np.eye(4)).max() < 0.006
 
 
 def test_a_row_that_overflows_counts_as_zero():

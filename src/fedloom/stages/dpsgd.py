@@ -40,6 +40,17 @@ def sample_clip(run: RunSettings) -> float:
     return run.dp_sample_clip or run.dp_clip
 
 
+def gaussian(rng: np.random.Generator, count: int, deviation: float) -> Tensor:
+    """By Box and Muller's method, like `torch.randn`, whose seeds have only 32 bits. NumPy's own normal draws
+    would take most of a step."""
+    bits = torch.from_numpy(rng.bit_generator.random_raw(-(-count // 2)).view(np.int32))
+    radius, angle = pairs = bits.float().view(2, -1)
+    length = radius.abs_().add_(0.5).mul_(2.0**-31).log_().mul_(-2).sqrt_() * deviation
+    torch.cos(angle.mul_(math.pi * 2.0**-31), out=radius)
+    angle.sin_()
+    return pairs.mul_(length).view(-1)[:count]
+
+
 def _part(batch: Batch, rows: slice) -> Batch:
     own = {name: value for name, value in vars(batch).items() if name not in ("limit", "noise")}
     return batch.replace(**map_tensors(lambda tensor: tensor[rows], own))
@@ -153,10 +164,12 @@ class PrivateVisit(Visit):
     def _scan(self, step: FitStep, carry: Work, feed: Batch) -> Work:
         hooks, (steps, size), limit = self._hooks, feed.y.shape, sample_clip(self.run)
         length = sum(carry.weights[name].numel() for name in step.trainable)
-        noise = self._table.place(self._draws[1].standard_normal((steps, length), np.float32)).to(
-            hooks.net.dtype
+        deviation = self.noise * limit / min(self.run.batch_size, self.samples)
+        noise = (
+            gaussian(self._draws[1], steps * length, deviation)
+            .view(steps, length)
+            .to(hooks.net.sample.device, hooks.net.dtype)
         )
-        noise *= self.noise * limit / min(self.run.batch_size, self.samples)
         feed = feed.replace(noise=noise, limit=noise.new_full([steps], limit))
         private = PrivateStep(**vars(step))
         key = id(hooks), step.trainable, step.forward.__code__, step.loss.__code__
