@@ -1,6 +1,5 @@
 """Run every algorithm: what it learns, and its seconds a round as a multiple of FedAvg's.
 
-    python benchmarks/algorithms.py data=fashion-mnist alpha=0.1 model=dnn rounds=10
     python benchmarks/algorithms.py model=cnn clients=4 rounds=5 algorithm=moon,ditto
 
 Beside each multiple stands the one that the method's extra passes explain, at FedAvg's cost per pass.
@@ -41,7 +40,7 @@ def measure(hosts, algorithm, settings):
     if algorithm == "fedbn":
         settings = settings | {"model": with_batch_norm(settings["model"])}
     with tempfile.TemporaryDirectory() as out:
-        run = fedloom.run(out=out, hosts=hosts, progress=False, **settings | {"algorithm": algorithm})
+        run = fedloom.run(out=out, hosts=hosts, progress=False, **settings | {"algorithm": algorithm}).whole
         rows = list({row["round"]: row for row in run.metrics if row["round"] > 2}.values())
         times = [
             statistics.median(row[f"{part}_seconds"] for row in rows) for part in ("train", "eval", "round")

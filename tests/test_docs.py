@@ -1,18 +1,23 @@
-"""The docs' examples run, their commands parse, and the generated pages are current."""
+"""The docs' examples and commands run, and the generated pages are current."""
 
 import itertools
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
-from support.small import cli
+from support.small import blobs, cli
+from support.writing import encoded, pfllib, put
 
 import fedloom
 from fedloom.cli import app
 from fedloom.core.algorithm import REGISTRY
+from fedloom.data.standard.small_images import FASHION
+from fedloom.experiment import reproduce
 from fedloom.experiment.job import resolve
 from fedloom.experiment.request import Request
 from fedloom.pfllib.flags import parse
@@ -26,9 +31,16 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
 
 
+def lines(page):
+    """Each command's words, and whether it or its block is marked as needing what CI lacks."""
+    for block in blocks(page, "sh"):
+        for line in block.splitlines():
+            if words := shlex.split(line, comments=True):
+                yield words, block.startswith("# Needs") or "# needs the network" in line
+
+
 def commands(page):
-    lines = (shlex.split(line, comments=True) for block in blocks(page, "sh") for line in block.splitlines())
-    return [words[1:] for words in lines if words[:1] == ["fedloom"]]
+    return [words[1:] for words, _ in lines(page) if words[0] == "fedloom"]
 
 
 @pytest.fixture(autouse=True)
@@ -80,6 +92,53 @@ def test_every_command_parses(words):
             ].__name__.strip("_")
             == words[0]
         )
+
+
+def users_files(folder):
+    """All that the docs suppose a reader to have."""
+    rng = np.random.default_rng(0)
+    for site, label, number in itertools.product("abcd", ("healthy", "ill"), range(12)):
+        image = encoded(rng.integers(120, size=(32, 32), dtype=np.uint8) + 100 * np.uint8(label == "ill"))
+        put(folder / f"sites/{site}/{label}/patient{ord(site)}{len(label)}{number // 2}-{number}.png", image)
+    put(folder / "photos/one.png", image)
+    for prefix in ("", "new-"):
+        rows = [(number, *rng.normal(size=2).round(2)) for number in range(60)]
+        put(folder / f"{prefix}shop.csv", "id,spent\n" + "".join(f"{n},{b}\n" for n, _, b in rows))
+        put(
+            folder / f"{prefix}bank.csv",
+            "id,income,defaulted\n" + "".join(f"{n},{a},{int(a > b)}\n" for n, a, b in rows),
+        )
+    put(folder / "study.toml", blocks("docs/studies.md", "toml")[0])
+    put(folder / "bold.py", blocks("docs/add-an-algorithm.md", "python")[0])
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    x, y = blobs(40, shape=(1, 28, 28))
+    pfllib(folder / "../dataset/MNIST", [((x[[i]], y[[i]]), (x[[i + 20]], y[[i + 20]])) for i in range(20)])
+
+
+def shortened(words):
+    """With one round, one seed, no download, and no encryption of vertical messages."""
+    words = [
+        "1" if before in ("--rounds", "-gr", "--seed") else word
+        for before, word in itertools.pairwise(["", *words])
+        if word != "--pretrained"
+    ]
+    if words[0] in ("run", "sweep", "compare", "vertical") and "--rounds" not in words:
+        words += ["--rounds", "1"]
+    words += ["--seed", "1"] * (words[0] == "sweep" and "--seed" not in words)
+    return words + ["--backend", "plain"] * (words[0] == "vertical" and "split-nn" not in words)
+
+
+@pytest.mark.skipif(not FASHION.installed.exists(), reason="needs the real Fashion-MNIST")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_runs_or_is_marked(page, tmp_path, capsys, monkeypatch):
+    users_files(tmp_path / "system")
+    monkeypatch.setitem(reproduce.SETTINGS, "rounds", 1)
+    for words, marked in lines(page):
+        if not marked and words != ["scripts/test"]:  # which is running now
+            monkeypatch.chdir(tmp_path / ("dataset" if words[1:3] == ["pfllib", "generate"] else "system"))
+            assert words[0] == "fedloom", words
+            status, _, errors = cli(capsys, *shortened(words[1:]))
+            assert status == 0, (words, errors)
 
 
 def test_links_lead_somewhere():

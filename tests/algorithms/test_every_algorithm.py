@@ -3,8 +3,6 @@ import pytest
 from fedloom.experiment import listing
 from fedloom.testing import AlgorithmSuite
 
-pytestmark = pytest.mark.filterwarnings("ignore:The model has no BatchNorm", "ignore:FedSel will")
-
 
 class TestBuiltIn(AlgorithmSuite):
     @pytest.fixture(autouse=True, params=[each["name"] for each in listing.algorithms()])

@@ -42,7 +42,6 @@ def test_fine_tuning_leaves_training_alone_and_saves_personal_models(tmp_path, e
 
 
 @pytest.mark.parametrize("algorithm", [each["name"] for each in listing.algorithms()])
-@pytest.mark.filterwarnings("ignore:The model has no BatchNorm")
 def test_every_global_model_can_be_fine_tuned_and_other_methods_refuse(algorithm):
     has_global = "global" in Simulation(algorithm).scored()
     if has_global:
@@ -88,7 +87,6 @@ ANY_MODELS, ONE_WIDTH = (
 
 
 @pytest.mark.parametrize("algorithm", [each["name"] for each in listing.algorithms()])
-@pytest.mark.filterwarnings("ignore:The model has no BatchNorm")
 def test_clients_may_have_different_models_where_the_method_allows_it(algorithm):
     for other, allowed in ((deeper, ANY_MODELS | ONE_WIDTH), (narrower, ANY_MODELS)):
         run = {"model": [toy_model, toy_model, other]}

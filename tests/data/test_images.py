@@ -189,8 +189,19 @@ def test_leaks_in_a_given_split(tmp_path):
     pictures(tmp_path, "train/a/p1_0.png", "train/b/p2_0.png", "test/a/p1_1.png")
     put(tmp_path / "test/b/p3_0.png", encoded(1))
     assert said(dealt(tmp_path, clients=1), "identical to a training image, which flatter the scores: 1")
-    with pytest.raises(Refused, match="1 groups have samples in both"):
+    with pytest.raises(Refused, match="1 groups, such as patients, have samples in both"):
         dealt(tmp_path, clients=1, group_by=r"p\d")
+
+
+def test_a_patient_on_both_sides_is_refused_even_if_no_one_asked_for_groups(tmp_path):
+    pictures(tmp_path, *(f"{number}.png" for number in range(4)))
+    put(
+        tmp_path / "labels.csv",
+        "file,label,split,patient_id\n0.png,a,train,1\n1.png,b,train,2\n2.png,a,test,1\n3.png,b,test,3\n",
+    )
+    with pytest.raises(Refused, match="--group-by none"):
+        dealt(tmp_path, clients=1)
+    assert dealt(tmp_path, clients=1, group_by="none").test.rows.tolist() == [2, 3]
 
 
 def test_inspect(tmp_path, capsys):

@@ -42,7 +42,7 @@ def test_a_moved_split_with_other_files_beside_it_is_the_same(folder, tmp_path):
 
 
 def test_format_1_still_opens():
-    data = read(Path(__file__).with_name("split-format-1"))
+    data = read(Path(__file__).parents[1] / "stored/format-1/tiny-split")
     assert data.client_names == ("north", "south") and data.classes == ("cat", "dog")
     assert data.x.ravel().tolist() == [0, 1, 2, 3, 4] and data.y.tolist() == [0, 1, 0, 1, 1]
     assert [part[i].tolist() for part in (data.train, data.test) for i in (0, 1)] == [[0, 1], [3], [2], [4]]

@@ -117,7 +117,6 @@ def test_new_clients_few_shots_fine_tuning_and_stopping_early(tmp_path, capsys):
         assert len(file["rs_test_acc"]) == 4
 
 
-@pytest.mark.filterwarnings("ignore:The model has no BatchNorm")
 def test_every_name_is_known_and_every_flag_of_a_method_reaches_it():
     assert len({settings(f"-algo {name}")[0]["algorithm"] for name in ALGORITHMS.split()}) == 40
     assert len({settings(f"-m {name}")[0]["model"] for name in MODELS.split()}) == 16

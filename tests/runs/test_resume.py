@@ -1,4 +1,5 @@
 import errno
+import functools
 import itertools
 import json
 import shutil
@@ -6,15 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.small import blobs, cli, outcome, small
+from support.small import Crash, blobs, cli, outcome, small, survives
 
 import fedloom
 from fedloom.experiment import rounds
 from fedloom.results import files
-
-
-class Crash(BaseException):
-    pass
 
 
 @pytest.mark.parametrize(
@@ -25,24 +22,12 @@ def test_failing_at_any_write_and_resuming_equals_an_unbroken_run(tmp_path, monk
     monkeypatch.setattr(rounds, "COMMIT_SECONDS", 0)
     monkeypatch.setattr(files.os, "fsync", lambda descriptor: None)
     settings = {"data": blobs(40), "algorithm": "apple", "rounds": 2, "clients": 2, "resume": True}
-    expected, write = outcome(small(tmp_path / "unbroken", **settings).path), files.write_at
+    expected = outcome(small(tmp_path / "unbroken", **settings).path)
     for allowed in itertools.count():
-        writes = itertools.count()
-
-        def failing(path, offset, data, writes=writes, allowed=allowed):
-            """Half of one write reaches the disk, and no write after it."""
-            if (number := next(writes)) <= allowed:
-                write(path, offset, data if number < allowed else data[: len(data) // 2])
-            if number >= allowed:
-                raise failure
-
-        with monkeypatch.context() as patch:
-            patch.setattr(files, "write_at", failing)
-            try:
-                small(tmp_path / str(allowed), **settings)
-                break
-            except (Crash, fedloom.FedloomError):
-                pass
+        if survives(
+            monkeypatch, allowed, failure, functools.partial(small, tmp_path / str(allowed), **settings)
+        ):
+            break
         assert outcome(small(tmp_path / str(allowed), **settings).path) == expected
     assert allowed > 30
 

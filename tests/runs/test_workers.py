@@ -5,11 +5,13 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import psutil
 import pytest
 from support.small import blobs, outcome, small, start, wait_for_round
 
 import fedloom
+from fedloom.engine.executors import group
 
 JOB = ("--model", "dnn", "--algorithm", "fedpac", "--rounds", 10, "--join", 0.5)
 
@@ -92,3 +94,12 @@ def test_a_script_needs_no_main_guard(tmp_path):
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout == "done\n", done.stderr
     assert len(list(tmp_path.glob("runs/*/report.html"))) == 1
+
+
+def test_small_clients_share_a_task_only_if_their_model_is_cheap():
+    sizes = np.array([100, 100, 100])
+    assert group(range(3), sizes, 16, 9, 1e-5) == [[0, 1, 2]] and group(range(3), sizes, 16, 9, 3e-3) == [
+        [0],
+        [1],
+        [2],
+    ]

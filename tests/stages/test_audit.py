@@ -17,8 +17,6 @@ from fedloom.settings.auditing import AuditSettings
 from fedloom.stages import inversion
 from fedloom.testing import Simulation
 
-pytestmark = pytest.mark.filterwarnings("ignore:The model has no BatchNorm", "ignore:FedSel will")
-
 
 @pytest.mark.parametrize("channels", [1, 3])
 def test_psnr(channels):

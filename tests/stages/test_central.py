@@ -109,6 +109,11 @@ def test_one_client_moves_the_mean_by_no_more_than_its_share_of_the_clip(value, 
     assert moved == near(0.05 / 4 if value == 1e9 else 0, 1e-12)
 
 
+def test_noise_that_will_drown_the_updates_is_warned_of():
+    with pytest.warns(UserWarning, match=r"noise of 2\.5 a round"):
+        Simulation("fedavg", dp="client")
+
+
 def test_each_client_joins_on_its_own_chance():
     simulation = Simulation(vouched(Idle), toy_data([1] * 40), dp="client", noise_seed=1, join=0.25)
     cohorts = [list(simulation.advance().log.clients) for _ in range(150)]

@@ -11,8 +11,6 @@ from fedloom.experiment import listing
 from fedloom.testing import Simulation, toy_data
 from fedloom.testing.suite import normed_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:The model has no BatchNorm", "ignore:FedSel will")
-
 STAGES = {
     "dp client": {"dp": "client", "dp_noise": 0.01, "join": 0.9},
     "dp sample": {"dp": "sample", "dp_epsilon": 50, "batch_size": 6},

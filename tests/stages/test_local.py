@@ -11,8 +11,6 @@ from torch import nn
 from fedloom.algorithms import _randomizers as randomizers
 from fedloom.testing import Simulation, toy_data
 
-pytestmark = pytest.mark.filterwarnings("ignore:FedSel will learn little")
-
 
 def frequencies(how, values, top, epsilon, draws=20_000):
     rng = np.random.default_rng(0)

@@ -1,13 +1,14 @@
 """What a private run lets out, and that its account never rolls back."""
 
 import errno
+import functools
 import itertools
 import json
 import os
 import shutil
 
 import pytest
-from support.small import blobs, cli, small
+from support.small import Crash, blobs, cli, small, survives
 
 import fedloom
 from fedloom.experiment import rounds
@@ -21,7 +22,6 @@ def shared(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir() if file.name != "private"}
 
 
-@pytest.mark.filterwarnings("ignore:FedSel will")
 @pytest.mark.parametrize("public_test", [False, True])
 @pytest.mark.parametrize(
     "run",
@@ -93,34 +93,16 @@ def test_the_catalogues_test_set_is_public_and_the_shared_part_stands_alone(tmp_
         )
 
 
-class Crash(BaseException):
-    pass
-
-
 @pytest.mark.parametrize("failure", [Crash(), OSError(errno.ENOSPC, "No space")], ids=["kill", "full"])
 def test_whatever_write_fails_every_draw_that_was_shown_is_paid_for(tmp_path, monkeypatch, failure):
     monkeypatch.setattr(rounds, "write_report", lambda path: None)
     monkeypatch.setattr(files.os, "fsync", lambda descriptor: None)
-    write, twice = files.write_at, 0
+    settings, twice = {"data": blobs(40), "rounds": 2, "resume": True, **CENTRAL}, 0
     for allowed in itertools.count():
-        writes, shown = itertools.count(), []
-        settings = {"data": blobs(40), "rounds": 2, "resume": True, **CENTRAL}
-
-        def failing(path, offset, data, writes=writes, allowed=allowed):
-            if (number := next(writes)) <= allowed:
-                write(path, offset, data if number < allowed else data[: len(data) // 2])
-            if number >= allowed:
-                raise failure
-
-        with monkeypatch.context() as patch:
-            patch.setattr(files, "write_at", failing)
-            try:
-                small(out := tmp_path / str(allowed), **settings)
-                break
-            except (Crash, fedloom.FedloomError):
-                shown += (
-                    fedloom.Result(out).whole.curve("test_loss") if (out / "summary.json").exists() else []
-                )
+        out = tmp_path / str(allowed)
+        if survives(monkeypatch, allowed, failure, functools.partial(small, out, **settings)):
+            break
+        shown = fedloom.Result(out).whole.curve("test_loss") if (out / "summary.json").exists() else []
         result = small(out, **settings)
         draws = len({each for each in (*shown, *result.whole.curve("test_loss")) if each[0]})
         paid = len((out / "private/ledger.jsonl").read_text().splitlines())

@@ -102,7 +102,7 @@ def test_discounts():
 
 def test_fedasync_with_one_job_is_sequential_training():
     order, run = [], {"lr": 0.1, "join": 0.25}
-    simulation = Simulation("fedasync", set={"concurrency": 1, "alpha": 1, "rho": 0.3}, **run)
+    simulation = Simulation("fedasync", set={"concurrency": 1, "alpha": 1, "mu": 0.3}, **run)
     for _ in range(6):
         order += simulation.advance().log.clients
 

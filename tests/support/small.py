@@ -1,9 +1,11 @@
 """Small runs through the public interface."""
 
+import itertools
 import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import safetensors.torch
 
 import fedloom
 from fedloom.cli import main
+from fedloom.results import files
 
 
 def blobs(samples=240, classes=3, shape=(5,), seed=0):
@@ -68,3 +71,23 @@ def wait_for_round(process, folder, round):
     while not (metrics.exists() and f"\n{round}," in metrics.read_text()):
         assert process.poll() is None, process.communicate()[1]
         time.sleep(0.01)
+
+
+class Crash(BaseException):
+    pass
+
+
+def survives(monkeypatch, allowed, failure, run):
+    """Whether `run` ends well if, after `allowed` writes, half of one reaches the disk and no more."""
+    writes, write = itertools.count(), files.write_at
+
+    def failing(path, offset, data):
+        if (number := next(writes)) <= allowed:
+            write(path, offset, data if number < allowed else data[: len(data) // 2])
+        if number >= allowed:
+            raise failure
+
+    with monkeypatch.context() as patch, suppress(Crash, fedloom.FedloomError):
+        patch.setattr(files, "write_at", failing)
+        return bool(run())
+    return False

@@ -1,22 +1,17 @@
 """FedAsync: Xie, Koyejo and Gupta, "Asynchronous Federated Optimization", arXiv 2019.
 
-A client trains on ℓ(θ) + (ρ/2)‖θ − w′‖², where w′ is the model that it was sent. On each arrival the server
+A client trains on ℓ(θ) + (μ/2)‖θ − w′‖², where w′ is the model that it was sent. On each arrival the server
 sets w ← (1 − α·s(τ))·w + α·s(τ)·θ, where τ counts the arrivals in between.
 """
 
 from fedloom.algorithms._mixing import mix
 from fedloom.algorithms._stale import Discounting
+from fedloom.algorithms.fedprox import FedProx
 from fedloom.core import api as fl
 
 
-class FedAsync(fl.Client):
-    rho: float = fl.setting(0.01, "Weight of the proximal term.", ge=0)
-
-    def receive(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> fl.Work:
-        return fl.Work(weights=message.weights, anchor=message.weights)
-
-    def correct(self, grads: fl.Weights, work: fl.Work) -> fl.Weights:
-        return grads + self.rho * (work.weights - work.anchor)
+class FedAsync(FedProx):
+    mu: float = fl.setting(0.01, "Weight of the proximal term: the paper's ρ.", ge=0)
 
 
 class FedAsyncServer(Discounting):

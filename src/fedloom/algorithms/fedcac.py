@@ -10,12 +10,12 @@ Departure: the global average is weighted by samples, as in the authors' code; t
 
 from collections.abc import Collection
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fedloom.algorithms._mixing import average, stack
 from fedloom.core import api as fl
+from fedloom.core.weights import largest
 
 
 class FedCac(fl.Client):
@@ -38,15 +38,7 @@ class FedCac(fl.Client):
         return fl.Message(weights=work.weights.params, mask=mask)
 
     def critical(self, sensitivity: Tensor) -> Tensor:
-        """The highest entries; of equals, the first."""
-        scores, count = (
-            sensitivity.abs().flatten().numpy(force=True),
-            int(self.tau * sensitivity.numel() + 1e-9),
-        )
-        lowest = np.partition(scores, -count)[-count] if count else np.inf
-        mask = scores > lowest
-        mask[np.flatnonzero(scores == lowest)[: count - mask.sum()]] = True
-        return torch.tensor(mask)
+        return largest(sensitivity, int(self.tau * sensitivity.numel() + 1e-9))
 
 
 class FedCacServer(fl.Server):

@@ -4,10 +4,20 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 Scalar = float | Tensor
+
+
+def largest(tensor: Tensor, count: int) -> Tensor:
+    """A mask of the `count` entries of largest magnitude; of equals, the first."""
+    sizes = tensor.abs().flatten().numpy(force=True)
+    least = np.partition(sizes, -count)[-count] if count else np.inf
+    mask = sizes > least
+    mask[np.flatnonzero(sizes == least)[: count - np.count_nonzero(mask)]] = True
+    return torch.from_numpy(mask).to(tensor.device).view(tensor.shape)
 
 
 class Weights(Mapping[str, Tensor]):

@@ -41,6 +41,8 @@ def _skipped(samples: Samples) -> list[str]:
 
 
 def read(settings: ReadSettings, given: Any = None) -> Samples | FederatedData:
+    if settings.group_by == "none":
+        return replace(read(settings.model_copy(update={"group_by": None}), given), groups=None)
     try:
         found = _read(settings) if given is None else read_objects(given)
     except OSError as error:

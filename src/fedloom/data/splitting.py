@@ -113,10 +113,11 @@ def _in_groups(samples: Samples, settings: SplitSettings, notes: list[str]) -> D
         return deal(samples, settings, notes)
     given = _parts(samples, settings.pooled)
     if crossing := len(np.intersect1d(samples.groups[given == TRAIN], samples.groups[given == TEST])):
-        cause = f"{crossing:,} groups have samples in both the given training and test data"
-        if settings.group_by:
-            raise Refused(f"{cause}. Add --pooled to split the data anew, or mend the files.")
-        notes.append(f"{cause}, which makes scores look better than they are. --pooled splits the data anew.")
+        raise Refused(
+            f"{crossing:,} groups, such as patients, have samples in both the given training and test "
+            "data, which would flatter the scores. Add --pooled to split anew, or --group-by none to keep "
+            "this split."
+        )
     sites = np.zeros_like(given) if samples.owners is None else samples.owners + 1
     _, leaders, followed = np.unique(
         (samples.groups * (sites.max() + 1) + sites) * 3 + given, return_index=True, return_inverse=True

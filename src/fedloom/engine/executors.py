@@ -1,5 +1,6 @@
 """Where tasks run. Every executor gives the same results, in the order of the tasks."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
@@ -12,7 +13,8 @@ from fedloom.core.tasks import Done, Site, Task
 Build = Callable[[torch.device], Site]
 Executor = Callable[[Iterable[Task]], Iterator[Done]]
 
-SMALLEST_TASK = 250  # samples; below this, handing a task over costs as much as doing it
+# A task has at least so many samples or so many seconds of work; else handing it over would cost as much.
+SMALLEST_TASK, SHORTEST_TASK = 250, 0.15
 
 
 class Host(Protocol):
@@ -53,21 +55,25 @@ def in_order(
         yield result(flying.popleft())
 
 
-def group(clients: Sequence[int], sizes: np.ndarray, parts: int, most: int) -> list[list[int]]:
+def group(
+    clients: Sequence[int], sizes: np.ndarray, parts: int, most: int, seconds: float = 0
+) -> list[list[int]]:
     """Pack clients into tasks of at most `most`, the largest first. Each task takes one of `parts` of the
-    samples that are left, so the last are small and the workers end together.
+    samples that are left, so the last are small and the workers end together. `seconds` is a guess at
+    the time for one sample.
 
     Uploads are summed within a task, and a float sum depends on its order. So for training, `parts` must not
     depend on the number of workers.
     """
     own = sizes[np.asarray(clients, np.int64)]
     groups: list[list[int]] = []
+    least = min(SMALLEST_TASK, math.ceil(SHORTEST_TASK / seconds)) if seconds else SMALLEST_TASK
     left, load, enough = int(own.sum()), 0, 0
     for index in np.argsort(-own, kind="stable").tolist():
         if load >= enough or len(groups[-1]) == most:
             groups.append([])
             left -= load
-            load, enough = 0, max(SMALLEST_TASK, left // parts)
+            load, enough = 0, max(least, left // parts)
         groups[-1].append(clients[index])
         load += int(own[index])
     return groups

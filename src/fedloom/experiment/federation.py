@@ -166,7 +166,8 @@ class Federation:
             return Order(client, send(client), self.states.get(client), turns[client] if turns else 0, noise)
 
         sizes = self._sizes if kind == "train" else self._all_sizes
-        groups = group(clients, sizes, TRAIN_PARTS if kind == "train" else 2 * self.workers(), self._per_task)
+        parts = TRAIN_PARTS if kind == "train" else 2 * self.workers()
+        groups = group(clients, sizes, parts, self._per_task, self.job.sample_seconds)
         tasks = (Task(kind, round, [order(client) for client in each], finetune, apart) for each in groups)
         total, finished = max(1, sum(sizes[each].sum() for each in groups)), 0
         for each, done in zip(groups, self.execute(tasks), strict=True):

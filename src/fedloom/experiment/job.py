@@ -162,10 +162,12 @@ class Job:
     def builder(self, engine: str) -> Build:
         return functools.partial(self.blueprint.site, engine=engine)
 
+    @property
+    def sample_seconds(self) -> float:
+        """A guess from the model alone, since no result may depend on a timing."""
+        return (5e-6 + 4e-11 * max(client.net.cost for client in self.clients)) * (1 + self.run.per_sample)
+
     def seconds(self, rounds: int) -> float:
         """A rough guess of the time on one core, to tell whether starting workers would pay."""
-        per_sample = (5e-6 + 4e-11 * max(client.net.cost for client in self.clients)) * (
-            1 + self.run.per_sample
-        )
         passes = 2 * self.run.join * self.run.epochs + 0.5 / self.run.eval_every
-        return rounds * (len(self.data.train.rows) * passes * per_sample + 1e-3 * self.data.clients)
+        return rounds * (len(self.data.train.rows) * passes * self.sample_seconds + 1e-3 * self.data.clients)

@@ -52,5 +52,5 @@ class ReadSettings(Checked):
     )
     group_by: str | None = Field(
         default=None,
-        description="A column, or a pattern in file names such as patient(\\d+), kept on one side.",
+        description="A column, or a pattern in file names such as patient(\\d+), kept on one side; or none.",
     )

@@ -1,6 +1,7 @@
 """The defaults that the stages bring, and the refusal of combinations that cannot be right."""
 
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from fedloom.stages import faults, inbound, robust, words
 from fedloom.stages.guarantees import Guarantees
 from fedloom.stages.outbound import is_update
 
+DROWNING = 0.02  # noise per weight and round that is as large as the weights of a usual layer
 # Each pair of stages that cannot be combined, with the reason.
 CLASHES = {
     ("dp client", "join_varies"): "its cohort is not a Poisson sample",
@@ -181,6 +183,12 @@ def check_job(clients: Sequence[Client], sizes: np.ndarray, guarantees: Guarante
     smallest = int(np.flatnonzero(sizes)[sizes[sizes > 0].argmin()])  # it spends the most
     if guarantees.exhausted or not guarantees.affordable(smallest):
         raise Refused("A single round would spend more than dp_budget. Raise it, or dp_noise.")
+    if (central := guarantees.central) and central.deviation / central.denominator > DROWNING:
+        warnings.warn(
+            f"Each weight gets noise of {central.deviation / central.denominator:.2g} a round, which will "
+            "drown the updates. Use more clients, a larger join or a smaller dp_clip; or try --dp sample.",
+            stacklevel=1,
+        )
     least = max(1, int(run.join * members + 1e-9))
     most = members if run.join_varies else min(members, math.ceil(run.over_select * least - 1e-9))
     if run.aggregator != "mean" and not robust.enough(run, least):

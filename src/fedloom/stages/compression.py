@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedloom.core.weights import largest
 from fedloom.settings.conditions import Conditions
 
 BUCKET = 512  # values that share one scale
@@ -17,11 +18,7 @@ def kept(ratio: float, length: int) -> int:
 
 def top_k(vector: Tensor, ratio: float) -> Tensor:
     """The entries of largest magnitude, and zeros for the rest. Of equals, the first are sent."""
-    sizes, count = vector.abs().cpu().numpy(), kept(ratio, len(vector))
-    least = np.partition(sizes, -count)[-count]
-    chosen = sizes > least
-    chosen[np.flatnonzero(sizes == least)[: count - np.count_nonzero(chosen)]] = True
-    return vector * torch.from_numpy(chosen).to(vector.device)
+    return vector * largest(vector, kept(ratio, len(vector)))
 
 
 def round_randomly(values: Tensor, rng: np.random.Generator) -> Tensor:
@@ -33,9 +30,9 @@ def round_randomly(values: Tensor, rng: np.random.Generator) -> Tensor:
 def quantize(vector: Tensor, bits: int, rng: np.random.Generator) -> Tensor:
     """QSGD (Alistarh et al., NeurIPS 2017), scaled by each bucket's largest magnitude."""
     buckets = torch.nn.functional.pad(vector, (0, -len(vector) % BUCKET)).view(-1, BUCKET)
-    largest, levels = buckets.abs().amax(1, keepdim=True), 2 ** (bits - 1) - 1
-    whole = round_randomly(buckets / largest.where(largest > 0, 1) * levels, rng)
-    return (whole * (largest / levels)).flatten()[: len(vector)]
+    peak, levels = buckets.abs().amax(1, keepdim=True), 2 ** (bits - 1) - 1
+    whole = round_randomly(buckets / peak.where(peak > 0, 1) * levels, rng)
+    return (whole * (peak / levels)).flatten()[: len(vector)]
 
 
 def compressed_bytes(run: Conditions, length: int, itemsize: int = 4) -> int:

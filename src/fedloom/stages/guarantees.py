@@ -1,7 +1,6 @@
 """What a private run promises, and the account of what it has spent."""
 
 import math
-import statistics
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -163,7 +162,7 @@ class Guarantees:
             delta = self.central.delta + self.central.extra_delta(self.epsilon, self._spent[None].total())
             each["client"] = {"epsilon": self.epsilon, "delta": delta, "noise": self.central.noise}
         if self._local or self.run.per_sample:
-            median = statistics.median(self._epsilons.get(client, 0.0) for client in self._members.tolist())
+            median = float(np.median([self._epsilons.get(client, 0.0) for client in self._members.tolist()]))
             own = {
                 "epsilon": self._worst,
                 "delta": 0.0 if self._local else self._delta,

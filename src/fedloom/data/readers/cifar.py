@@ -80,7 +80,11 @@ def _decode(batches: list[Path], meta: Path, kind: str, settings: ReadSettings) 
             )
     if meta.is_file():
         with blaming(meta, "a list of class names"):
-            listed = {"label_names": meta.read_text().split()} if meta.suffix == ".txt" else _unpickled(meta)
+            listed = (
+                {"label_names": meta.read_text("utf-8").split()}
+                if meta.suffix == ".txt"
+                else _unpickled(meta)
+            )
             names = [
                 n.decode() if isinstance(n, bytes) else n
                 for n in listed.get("label_names") or listed[f"{kind}_label_names"]

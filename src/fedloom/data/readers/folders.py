@@ -64,7 +64,7 @@ def _annotations(tree: Tree) -> dict[str, str]:
     lines = (
         line.split("\t")
         for file in tree.ending("val_annotations.txt")
-        for line in (tree.root / file).read_text().splitlines()
+        for line in (tree.root / file).read_text("utf-8").splitlines()
     )
     return {line[0]: line[1] for line in lines if len(line) > 1}
 

@@ -162,6 +162,7 @@ def _form(seen: np.ndarray, settings: ReadSettings) -> tuple[Form, list[str]]:
     form = Form(settings.channels or (3 if seen[:, 2].any() else 1), height, width)
     if len(deep := seen[np.isfinite(seen[:, 3:]).all(1)]):
         low, high = min(0.0, deep[:, 3].min().item()), deep[:, 4].max().item()
+        low = low and -(2.0 ** math.ceil(math.log2(max(1, -low))))  # coarse, so that no one image decides it
         white = settings.white or (1 if high <= 1 else 2 ** max(8, int(high).bit_length()) - 1)
         notes.append(
             f"Images of over 8 bits were scaled with {low:g} as black and {white:g} as white (--white)."

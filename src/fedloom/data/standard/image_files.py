@@ -49,7 +49,7 @@ def _one(folder: Path, name: str) -> Path:
 
 
 def _table(path: Path, delimiter: str = ",") -> list[dict[str, str]]:
-    return list(csv.DictReader(path.read_text().splitlines(), delimiter=delimiter))
+    return list(csv.DictReader(path.read_text("utf-8").splitlines(), delimiter=delimiter))
 
 
 def _flowers(pictures: Path, labels: Path, parts: Path) -> Rows:
@@ -88,7 +88,7 @@ def _cars(root: Path) -> Rows:
 def _covidx(root: Path) -> Rows:
     for name in ("train", "val", "test"):
         listed = _one(root, f"{name}.txt")
-        for *patient, file, label, _ in map(str.split, filter(None, listed.read_text().splitlines())):
+        for *patient, file, label, _ in map(str.split, filter(None, listed.read_text("utf-8").splitlines())):
             yield listed.with_suffix("") / file, label, PARTS[name], None, " ".join(patient)
 
 
@@ -104,7 +104,7 @@ def _omniglot(*halves: Path) -> Rows:
 def _domainnet(*paths: Path) -> Rows:
     archives, lists = paths[: len(DOMAINS)], paths[len(DOMAINS) :]
     for index, listed in enumerate(lists):
-        for file in (line.rpartition(" ")[0] for line in listed.read_text().splitlines() if line):
+        for file in (line.rpartition(" ")[0] for line in listed.read_text("utf-8").splitlines() if line):
             domain, label, _ = file.split("/")
             yield archives[index // 2] / file, label, (TRAIN, TEST)[index % 2], domain
 
