@@ -1,6 +1,7 @@
 """LEAF's JSON files, in which each user is a client."""
 
 import json
+import re
 import string
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ from fedloom.settings.reading import ReadSettings
 
 # Shakespeare's 80 characters, in LEAF's order. Any other gets the id 80.
 CHARACTERS = f"\n !\"&'(),-.{string.digits}:;>?{string.ascii_uppercase}[]{string.ascii_lowercase}}}"
+_FIRST_SAMPLE = re.compile(rb'"x"\s*:\s*\[\s*(?:"([^"]*)"|[^\s\]])')
 _IDS = {character: number for number, character in enumerate(CHARACTERS)}
 
 
@@ -35,8 +37,8 @@ def read(tree: Tree, settings: ReadSettings) -> Samples | None:
     )
     if not files:
         return None
-    _, x, _, _ = next(_users(files[:1], []))
-    if isinstance(x[0], str) and x[0].lower().endswith(IMAGES):
+    first = _FIRST_SAMPLE.search(files[0].read_bytes())  # parsing the file would take as long as decoding it
+    if first and (first[1] or b"").lower().decode(errors="replace").endswith(IMAGES):
         return _with_files(tree, files, settings)
     return decode_once(
         files,
