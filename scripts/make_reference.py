@@ -35,8 +35,8 @@ def algorithms():
         "# Algorithms\n",
         "`--algorithm NAME` chooses one, and `--set name=value` gives its settings. Each update rule below "
         "is a",
-        "test, with numbers worked by hand or an identity with another method. "
-        "[Speed](speed.md#every-algorithm)",
+        "test, with numbers worked by hand or an identity with another method. The "
+        "[leaderboard](leaderboard.md)",
         "has what each learns and costs on Fashion-MNIST.\n",
         "w is the global model, θ a client's, ℓ the loss on a batch and η the learning rate. The stages",
         "are those of [privacy](privacy.md), [secure aggregation](secure-aggregation.md),",

@@ -162,6 +162,13 @@ def test_a_client_retires_once_its_budget_is_spent(algorithm):
     assert 3.99 < guarantees.facts()["privacy"]["sample"]["median_epsilon"] <= guarantees.epsilon <= 4
 
 
+def test_a_budget_must_cover_a_round_of_every_client_and_not_only_of_the_smallest():
+    run = {"dp": "sample", "batch_size": 8, "dp_budget": accounting.epsilon({(1, 1): 1}, 1e-5) + 0.01}
+    assert Simulation("fedavg", toy_data([8, 5]), **run).advance().job.guarantees.exhausted
+    with pytest.raises(fl.Refused, match="A single round"):
+        Simulation("fedavg", toy_data([8, 9]), **run)
+
+
 def test_both_kinds_are_reported_apart():
     simulation = Simulation("fedavg", dp="both", join=1, dp_noise=2, dp_sample_noise=3, rounds=1).advance()
     privacy = simulation.job.guarantees.facts()["privacy"]

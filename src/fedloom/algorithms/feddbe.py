@@ -5,7 +5,8 @@ FedAvg with a private offset b on the features, and the loss CE(h(z + b), y) + (
 running mean of z within the round, and z̄ the mean feature of all clients after one epoch of training alone,
 found once before round 1.
 
-Departure: z̄ travels with every message rather than once.
+Departures: z̄ travels with every message rather than once. The authors' κ = 50 is for 512 features; since the
+MSE is a mean over features, the default follows their number.
 """
 
 from collections.abc import Collection, Mapping
@@ -23,7 +24,9 @@ class Offset(nn.Module):
 
 
 class FedDbe(fl.Client):
-    kappa: float = fl.setting(50.0, "Weight of the pull of the mean feature towards the consensus.", ge=0)
+    kappa: float | None = fl.setting(
+        None, "Weight of the pull to the consensus; by default 50 per 512 features.", ge=0
+    )
     momentum: float = fl.setting(1.0, "Share of each batch in the running mean.", gt=0, le=1)
 
     def parts(self) -> Mapping[str, nn.Module]:
@@ -55,7 +58,8 @@ class FedDbe(fl.Client):
 
     def loss(self, output: fl.Output, batch: fl.Batch, work: fl.Work) -> Tensor:
         running = self.observe(output, batch, work).running
-        return super().loss(output, batch, work) + self.kappa / 2 * (running - work.consensus).square().mean()
+        kappa = 50 * self.net.width / 512 if self.kappa is None else self.kappa
+        return super().loss(output, batch, work) + kappa / 2 * (running - work.consensus).square().mean()
 
     def scored(self, message: fl.Message, state: fl.State, ctx: fl.Visit) -> dict[str, fl.Work]:
         return {"global": fl.Work(weights=message.weights), "personal": self.receive(message, state, ctx)}

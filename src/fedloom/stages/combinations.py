@@ -180,8 +180,12 @@ def check_job(clients: Sequence[Client], sizes: np.ndarray, guarantees: Guarante
             f"The noise was chosen to spend all of ε in {run.horizon} rounds, so the run cannot go on to "
             f"{run.rounds}. Start a new run with that many rounds."
         )
-    smallest = int(np.flatnonzero(sizes)[sizes[sizes > 0].argmin()])  # it spends the most
-    if guarantees.exhausted or not guarantees.affordable(smallest):
+    distinct = np.unique(sizes, return_index=True)[1][
+        int(sizes.min() == 0) :
+    ].tolist()  # a client of each size
+    if guarantees.exhausted or not all(
+        map(guarantees.affordable, distinct if run.dp_budget else distinct[:1])
+    ):
         raise Refused("A single round would spend more than dp_budget. Raise it, or dp_noise.")
     if (central := guarantees.central) and central.deviation / central.denominator > DROWNING:
         warnings.warn(
