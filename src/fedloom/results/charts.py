@@ -94,7 +94,9 @@ def curves(
         name: [p for p in points if p[1] is not None and math.isfinite(p[0] + p[1])]
         for name, points in lines.items()
     }
-    drawn = [(printable(name), points) for name, points in finite.items() if points]
+    drawn = [
+        (printable(name), points) for name, points in finite.items()
+    ]  # a line keeps its look in every chart
     values = [
         {"line": line, "x": x, "y": y} | ({"low": y - band[0], "high": y + band[0]} if any(band) else {})
         for line, (_, points) in enumerate(drawn)
@@ -106,6 +108,7 @@ def curves(
     names = [name for name, _ in drawn]
     columns = min(4, max(1, 64 // (6 + max(map(len, names), default=0))))
     legend = {"labelExpr": "lines[datum.value]", "orient": "top", "columns": columns}
+    legend["values"] = [line for line, (_, points) in enumerate(drawn) if points]
     legend |= {"symbolType": "stroke", "symbolSize": 900, "symbolStrokeWidth": 2}
     line = {"field": "line", "type": "nominal", "title": None}
     colour = line | {"scale": {"range": COLOURS, "domain": list(range(len(names)))}}
@@ -256,7 +259,10 @@ def participation(updates: np.ndarray) -> Spec:
     """How many clients had how many of their updates accepted."""
     values = [{"x": x, "y": y} for x, y in np.column_stack(np.unique(updates, return_counts=True)).tolist()]
     whole = {"axis": {"tickMinStep": 1}}
-    x, y = _number("x", "Updates accepted", scale={"padding": 12}, **whole), _number("y", "Clients", **whole)
+    x, y = (
+        _number("x", "Updates accepted", scale={"padding": 12, "nice": False}, **whole),
+        _number("y", "Clients", **whole),
+    )
     tooltip = [_number("x", "Updates accepted"), _number("y", "Clients")]
     return _chart(
         values, mark={"type": "bar", "color": COLOURS[0]}, encoding={"x": x, "y": y, "tooltip": tooltip}

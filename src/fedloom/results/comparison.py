@@ -61,6 +61,7 @@ def write_comparison(
     content = {
         "rows": rows,
         "target": target,
+        "wasted": any(row["last"]["bytes_wasted"] for row in rows),
         "private": any("privacy" in run.summary for run in runs),
         "unshareable": any("privacy" in run.summary and not run.published for run in runs),
         "tests": len(tests),
