@@ -22,7 +22,7 @@ ACCURACY = [
     {"method": "logistic", "image_size": 14, "rounds": 10, "rows": 6000, "backend": "plain"},
     {"method": "secureboost", "image_size": 14, **TWO},
     {"method": "svm", "rows": 3000},
-    *({"method": "transfer", "image_size": 14, "overlap": 120, "seed": seed, **TWO} for seed in range(3)),
+    *({"method": "transfer", "image_size": 14, "overlap": 120, "seed": seed, **TWO} for seed in range(10)),
 ]
 
 

@@ -99,6 +99,7 @@ def test_it_learns_from_one_report_of_each_client(selector):
         toy_data([1] * 600),
         linear,
         join=0.05,
+        lr=1,
         noise_seed=0,
         eval_clients=60,
         set={"epsilon": 8, "selector": selector},

@@ -96,6 +96,6 @@ fl.register(
     FedSelServer,
     family="local privacy",
     paper="Liu et al., DASFAA 2020",
-    defaults={"join": 0.01, "lr": 1.0},
+    defaults={"join": 0.01, "lr": 10.0},
     privacy=("local",),
 )

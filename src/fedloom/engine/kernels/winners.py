@@ -11,7 +11,7 @@ from typing import Any
 
 from fedloom.engine.kernels.emit import I8, I32, I64, Array, Index, Kernel, Value
 
-BLOCK_BYTES = 40 << 10  # of input images in use at once, which should stay in the first-level cache
+BLOCK_BYTES = 40 << 10  # of images or filters in use at once, which should stay in the first-level cache
 
 
 def pick(k: Kernel, window: list[Value]) -> tuple[Value, Value]:
@@ -99,7 +99,8 @@ def input_gradient(k: Kernel, grad_patches: Array, weight: Array, grad: Array, w
                 place = k.cast(winners.load(image, *cell, channel), I64)
                 entry = k.cast(channel * weight.strides[0], I32), grad.load(image, *cell, channel)
                 own.store(live.append(counts.offset([*cell, place]), own.load(place), *entry), place)
-        for chunk in _chunks(k, grad_patches.trailing(len(weight.shape) - 1), weight):
+        cached = max(8, BLOCK_BYTES // (4 * k.target.lanes * channels))  # vectors of every channel's filter
+        for chunk in _chunks(k, grad_patches.trailing(len(weight.shape) - 1), weight, cached):
             with k.loops((rows, columns, *window)) as index:
                 which = counts.offset([*index[:2], index[2] * window[1] + index[3]])
                 live.add_up(
@@ -144,14 +145,14 @@ def _spots(k: Kernel, patches: Array) -> Array:
     return spots
 
 
-def _chunks(k: Kernel, out: Array, source: Array) -> list[list[Span]]:
+def _chunks(k: Kernel, out: Array, source: Array, most: float = math.inf) -> list[list[Span]]:
     """The vectors of a filter or a patch, in even groups that fit the registers."""
     source, (*taps, run), lanes = source.trailing(len(out.shape)), out.shape, k.target.lanes
     starts = ([*tap, start] for tap in itertools.product(*map(range, taps)) for start in range(0, run, lanes))
     spans: list[Any] = [(out.offset(at), source.offset(at), min(lanes, run - at[-1])) for at in starts]
-    return _even_groups(spans, k.target.registers - 3)
+    return _even_groups(spans, min(most, k.target.registers - 3))
 
 
-def _even_groups(items: list[Any], most: int) -> list[list[Any]]:
+def _even_groups(items: list[Any], most: float) -> list[list[Any]]:
     size = math.ceil(len(items) / math.ceil(len(items) / most))
     return [items[start : start + size] for start in range(0, len(items), size)]
