@@ -10,9 +10,11 @@ from support.small import cli
 from support.writing import dealt, encoded, labels, pictures, put, read, values
 
 from fedloom import Refused
+from fedloom.data import load
 from fedloom.data.readers import images
 from fedloom.data.reserving import reserve
 from fedloom.settings.run import RunSettings
+from fedloom.settings.splitting import SplitSettings
 
 
 def said(samples, text):
@@ -202,6 +204,20 @@ def test_a_patient_on_both_sides_is_refused_even_if_no_one_asked_for_groups(tmp_
     with pytest.raises(Refused, match="--group-by none"):
         dealt(tmp_path, clients=1)
     assert dealt(tmp_path, clients=1, group_by="none").test.rows.tolist() == [2, 3]
+
+
+def test_notes_above_a_tables_header_and_a_separator_after_each_line(tmp_path):
+    pictures(tmp_path / "table", "0.png", "1.png")
+    put(tmp_path / "table/labels.csv", "Exported,2026-01-05\nWard,north\n\nfile,label\n0.png,a\n1.png,b\n")
+    assert labels(read(tmp_path / "table")) == ["a", "b"]
+    lines = [["label", *(f"pixel{n}" for n in range(25))], ["7", *"3" * 25], ["9", *"4" * 25]]
+    samples = read(put(tmp_path / "pixels.csv", "".join(",".join(line) + ",\n" for line in lines)))
+    assert (labels(samples), values(samples)) == (["7", "9"], [3, 4])
+
+
+def test_a_class_in_two_spellings_is_pointed_out():
+    data = load(SplitSettings(clients=1), (np.zeros((20, 2), np.float32), ["cat", "Cat.", "a", "A"] * 5))
+    assert said(data, "two ways: 'Cat.' and 'cat'.") or said(data, "two ways: 'cat' and 'Cat.'.")
 
 
 def test_inspect(tmp_path, capsys):

@@ -84,12 +84,27 @@ def test_the_length_of_a_job_and_who_is_slow():
 
 
 @pytest.mark.parametrize(
-    "text", ["client,slowness\n9,1", "client,slowness\n1,0", "client,slowness\n1,2\n1,3", "a,b\n1,2", ""]
+    "text",
+    [
+        "client,slowness\n9,1",
+        "client,slowness\n1,0",
+        "client,slowness\n1,2\n1,3",
+        "a,b\n1,2",
+        "client;slowness\n1;1,500",
+        "",
+    ],
 )
 def test_a_bad_table_of_speeds_is_refused(tmp_path, text):
     (tmp_path / "speeds.csv").write_text(text)
     with pytest.raises(fl.Refused, match=r"speeds\.csv"):
         Simulation("fedavg", speeds=str(tmp_path / "speeds.csv"))
+
+
+def test_speeds_as_a_spreadsheet_saves_them(tmp_path):
+    (tmp_path / "speeds.csv").write_text(
+        "\ufeffOur phones;;\r\nClient;Bandwidth;Slowness\r\n1.0;0,25;3\r\n", "utf-8"
+    )
+    assert Simulation("fedavg", speeds=str(tmp_path / "speeds.csv")).job.speeds == {1: (3, 0.25)}
 
 
 def test_discounts():

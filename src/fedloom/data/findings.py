@@ -1,6 +1,8 @@
 """What in the data could make a score mislead."""
 
 import hashlib
+import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,6 +22,14 @@ def findings(
             notes.append(
                 f"Classes {text} ({len(absent)}): {', '.join(repr(classes[label]) for label in absent[:10])}."
             )
+    spellings = defaultdict(list)
+    for name in classes:
+        spellings[unicodedata.normalize("NFKC", name).casefold().rstrip(". ")].append(name)
+    if alike := [each for key, each in spellings.items() if len(each) > 1 and len(key) > 1]:
+        shown = "; ".join(" and ".join(map(repr, each)) for each in alike[:5])
+        notes.append(
+            f"These count as different classes, and may be one that is spelled in two ways: {shown}."
+        )
     if x.ndim == 4 and len(test) and (count := repeated(x, train, test)):
         notes.append(f"Test images identical to a training image, which flatter the scores: {count:,}.")
     return notes

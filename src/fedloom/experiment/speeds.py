@@ -1,12 +1,19 @@
 """Read the table that gives clients their speeds."""
 
+import itertools
 import math
+import re
 from pathlib import Path
 
 from fedloom.core.data import FederatedData
 from fedloom.data.readers import columns
 from fedloom.settings.errors import Refused
 from fedloom.stages.clock import Speeds
+
+
+def _factor(cell: str) -> float:
+    """With a decimal point or comma; but 1,500 could be either."""
+    return float(cell if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell) else cell.replace(",", "."))
 
 
 def read_speeds(file: str | None, data: FederatedData) -> Speeds:
@@ -17,26 +24,27 @@ def read_speeds(file: str | None, data: FederatedData) -> Speeds:
         rows = [cells for _, cells in columns.rows(Path(file))]
     except OSError as error:
         raise Refused(f"Cannot read the speeds in {file}: {error.strerror}.") from None
+    rows = list(itertools.dropwhile(lambda cells: columns.find(cells, None, ["client"]) is None, rows))
     places = [
         columns.find(rows[0] if rows else [], None, [name]) for name in ("client", "slowness", "bandwidth")
     ]
-    if places[0] is None or places[1:] == [None, None]:
-        raise Refused(f"{file} needs a first line that names the columns: client, and slowness or bandwidth.")
-    numbers = {str(number): number for number in range(data.clients)}
+    if places[0] is None or places[1:] == [None, None] or len(rows) < 2:
+        raise Refused(
+            f"{file} needs rows under a line that names the columns: client, and slowness or bandwidth."
+        )
+    numbers = {f"{number}{end}": number for number in range(data.clients) for end in ("", ".0")}
     numbers |= {name: number for number, name in enumerate(data.client_names or ())}
     speeds: dict[int, tuple[float, float]] = {}
     for cells in rows[1:]:
         try:
-            slowness, bandwidth = (
-                1.0 if each is None else float(cells[each].replace(",", ".")) for each in places[1:]
-            )
+            slowness, bandwidth = (1.0 if each is None else _factor(cells[each]) for each in places[1:])
             client = numbers[cells[places[0]]]
         except (ValueError, LookupError):
             slowness = bandwidth = client = 0
         if not (0 < slowness < math.inf and 0 < bandwidth < math.inf) or client in speeds:
             raise Refused(
                 f"{file} has the row {', '.join(cells)!r}. Give each client once, by its name or its number "
-                f"from 0 to {data.clients - 1}, with factors above 0."
+                f"from 0 to {data.clients - 1}, with factors above 0 and no separator of thousands."
             )
         speeds[client] = slowness, bandwidth
     return speeds

@@ -1,5 +1,6 @@
 """A CSV table with a row per image file."""
 
+import itertools
 import re
 from collections import defaultdict
 from dataclasses import replace
@@ -12,6 +13,7 @@ from fedloom.data.readers.images import read_files
 from fedloom.data.readers.tree import IMAGES, PARTS, Tree, part_of, set_of, text
 from fedloom.data.samples import TRAIN, Samples
 from fedloom.settings.errors import Refused
+from fedloom.settings.names import plain
 from fedloom.settings.reading import ReadSettings
 
 BLANK = ("", "na", "n/a", "nan", "null", "#n/a")
@@ -106,6 +108,10 @@ def _rows(
     width = max((len(cells) for _, cells in lines[:20]), default=0)
     while len(lines) > 1 and sum(map(bool, lines[0][1])) < min(2, sum(map(bool, lines[1][1]))):
         lines.pop(0)  # a title above the header
+    above = list(itertools.takewhile(lambda line: not any(map(find, line[1])), lines[:20]))
+    usual = [plain(settings.label_column)] if settings.label_column else columns.LABELS
+    named_at = (n for n, (_, cells) in enumerate(above) if columns.find(cells, None, usual) is not None)
+    del lines[: next(named_at, 0)]  # notes above it
     if len(lines) < 2:
         return []
     if not any(map(find, lines[0][1])):

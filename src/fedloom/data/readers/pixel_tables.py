@@ -62,6 +62,9 @@ def read_table(path: Path, settings: ReadSettings) -> tuple[np.ndarray, np.ndarr
     """The rows of pixels, and their labels if there are any."""
     lines = itertools.dropwhile(lambda line: sum(map(bool, line[1])) < FEWEST_PIXELS, columns.rows(path))
     first = next(lines, (0, []))
+    if first[1][-1:] == [""]:  # every line ends in a separator
+        lines = ((line, cells[:-1] if cells[-1] == "" else cells) for line, cells in lines)  # type: ignore[assignment]
+        first = first[0], first[1][:-1]
     numbered = (
         first[1][-FEWEST_PIXELS - 1 : -1] == [str(n) for n in range(len(first[1]))][-FEWEST_PIXELS - 2 : -2]
     )
@@ -107,7 +110,7 @@ def _numbers(cells: list[str], path: Path, line: int) -> np.ndarray:
     except ValueError:
         bad = next(cell for cell in cells if not _is_number(cell))
         raise Refused(
-            f"{path} line {line} holds {bad!r}, which is no number. Mend or remove the row."
+            f"{path} line {line} holds {str(bad)!r}, which is no number. Mend or remove the row."
         ) from None
 
 
