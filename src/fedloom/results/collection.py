@@ -16,6 +16,7 @@ import numpy as np
 from fedloom.results import files
 from fedloom.results.result import COSTS, SUMMARY, Result
 from fedloom.settings.errors import Refused
+from fedloom.settings.references import short
 
 SWEEP = "sweep.json"
 MAX_DEPTH = 4
@@ -57,6 +58,7 @@ def _search(path: Path, depth: int) -> Iterator[tuple[Path, str]]:
 
 def flat_settings(run: Result) -> dict[str, Any]:
     own = {f"set.{name}": value for name, value in run.config.get("set", {}).items()}
+    own |= {name: short(run.config[name]) for name in ("algorithm", "model") if name in run.config}
     return {"algorithm" if k == "method" else k: v for k, v in run.config.items() if k != "set"} | own
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from fedloom.results import charts, files, pages, tables
 from fedloom.results.progress import privacy_lines
 from fedloom.results.result import Result
+from fedloom.settings.references import short
 
 MAX_POINTS = 2_000  # per line; several to a pixel already
 _TIMES = {"train_seconds": "Training", "eval_seconds": "Scoring", "round_seconds": "Whole round"}
@@ -114,8 +115,8 @@ def _content(run: Result) -> dict[str, Any]:
     last = run.costs[max(run.costs)] if run.costs and counts else {}
     order = sorted(run.scores, key=lambda name: name != run.headline)
     return {
-        "algorithm": config.get("algorithm") or config.get("method", "A run"),
-        "model": config.get("model"),
+        "algorithm": short(config.get("algorithm") or config.get("method", "A run")),
+        "model": short(config.get("model", "")),
         "data": summary.get("data") or config.get("data") or "the data",
         "status": run.status,
         "status_text": _STATUS.get(run.status, run.status),

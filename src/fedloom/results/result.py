@@ -30,6 +30,10 @@ class Result:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         if not (self.path / SUMMARY).is_file():
+            if inside := sorted(str(file.parent) for file in self.path.glob(f"*/{SUMMARY}")):
+                raise Refused(
+                    f"{self.path} is not a run folder, but holds runs. Give one: {', '.join(inside[:5])}."
+                )
             raise Refused(
                 f"{self.path} is not a run folder: it has no {SUMMARY}. Give the folder that a run wrote, or "
                 "start the run again if it was stopped while it was being set up."

@@ -27,3 +27,9 @@ def anchored(text: str, folder: Path) -> str:
     if reference := file_reference(text):
         return f"{(folder / reference[0]).absolute()}:{reference[1]}"
     return text
+
+
+def short(text: str) -> str:
+    """For a table or a title: the name of the code, without the path to its file."""
+    found = file_reference(text)
+    return found[1] or Path(found[0]).stem if found else text
