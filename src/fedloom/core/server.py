@@ -21,7 +21,7 @@ class Server(Hooks):
         return State(weights=weights)
 
     def cohort(self, ctx: Context) -> int:
-        return max(1, int(self.run.join * np.count_nonzero(ctx.sizes) + 1e-9))  # 0.29 * 100 is just under 29
+        return self.run.cohort_among(int(np.count_nonzero(ctx.sizes)))
 
     def select(self, state: State, idle: np.ndarray, ctx: Context) -> list[int]:
         """Choose this round's clients among those free to train."""

@@ -1,6 +1,5 @@
 """Who trains when, and whose upload counts: rounds in step, on the virtual clock."""
 
-import math
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -148,7 +147,7 @@ class Synchronous(Schedule):
         else:
             selected, drops = self.server.select(state, idle, ctx), ctx.rng("drop")
         wanted = len(selected)
-        if spare := min(len(idle), math.ceil(run.over_select * wanted - 1e-9)) - wanted:
+        if spare := min(len(idle), run.over_selected(wanted)) - wanted:
             others = np.setdiff1d(idle, selected, assume_unique=True)
             selected = sorted([*selected, *ctx.rng("spare").choice(others, spare, replace=False).tolist()])
         ctx.selected = selected

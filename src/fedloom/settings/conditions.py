@@ -140,7 +140,12 @@ class Conditions(NetworkSettings, RobustnessSettings, PrivacySettings):
     @property
     def sends_differences(self) -> bool:
         """Whether the server's half needs that difference, and not the weights."""
-        return self.per_client or self.secure_aggregation or self.aggregator != "mean"
+        return self.per_client or self.keeps_uploads_apart
+
+    @property
+    def keeps_uploads_apart(self) -> bool:
+        """Whether a stage needs each of a round's uploads, and not their running sum."""
+        return self.secure_aggregation or self.aggregator != "mean"
 
 
 GROUPS: dict[type[Checked], str] = {

@@ -1,5 +1,6 @@
 """Every setting of a run, with its default and its bounds. Flags, files and keywords share these names."""
 
+import math
 from typing import Any, Literal
 
 from pydantic import Field
@@ -71,6 +72,12 @@ class RunSettings(Conditions, ModelSettings, SplitSettings):
     eval_every: int = Field(
         default=1, ge=1, description="Rounds between scores; the last round is always scored."
     )
+
+    def cohort_among(self, members: int) -> int:
+        return max(1, int(self.join * members + 1e-9))  # 0.29 * 100 is just under 29
+
+    def over_selected(self, cohort: int) -> int:
+        return math.ceil(self.over_select * cohort - 1e-9)
 
 
 class Execution(Checked):

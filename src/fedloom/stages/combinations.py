@@ -1,6 +1,5 @@
 """The defaults that the stages bring, and the refusal of combinations that cannot be right."""
 
-import math
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -193,8 +192,8 @@ def check_job(clients: Sequence[Client], sizes: np.ndarray, guarantees: Guarante
             "drown the updates. Use more clients, a larger join or a smaller dp_clip; or try --dp sample.",
             stacklevel=1,
         )
-    least = max(1, int(run.join * members + 1e-9))
-    most = members if run.join_varies else min(members, math.ceil(run.over_select * least - 1e-9))
+    least = run.cohort_among(members)
+    most = members if run.join_varies else min(members, run.over_selected(least))
     if run.aggregator != "mean" and not robust.enough(run, least):
         raise Refused(
             f"{run.aggregator} cannot allow for {robust.assumed(run, least)} faulty updates among {least}. "

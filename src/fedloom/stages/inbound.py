@@ -27,7 +27,7 @@ def most_samples(run: RunSettings, sizes: np.ndarray) -> int:
 
 
 def may_give_up(run: RunSettings) -> bool:
-    return run.secure_aggregation or run.aggregator != "mean"
+    return run.keeps_uploads_apart
 
 
 def overhead(run: RunSettings, cohort: int, survives: bool) -> tuple[int, int]:

@@ -41,7 +41,7 @@ class Outbound:
         self.faulty = faults.faulty_clients(self.run, sizes)
         self.tolerant = private or bool(self.faulty) or self.run.aggregator != "mean"
         self.fields = summed_fields(self.run, self._declared)
-        if self.run.secure_aggregation or self.run.aggregator != "mean":
+        if self.run.keeps_uploads_apart:
             self.fields = {name: Field(field.kind, "each") for name, field in self.fields.items()}
         self._probed: dict[Hashable, bool] = {}
 
