@@ -32,6 +32,7 @@ def test_a_scaled_addend_does_not_overflow_on_the_way_to_a_sum_that_fits():
         return torch.add(x, y, alpha=2), torch.sub(-x, y, alpha=2)
 
     agree(function, torch.full([20], -3e38), torch.full([20], 2e38))
+    agree(lambda x: (torch.add(x, -2e38, alpha=2),), torch.tensor([3e38, math.inf]))
 
 
 @pytest.mark.parametrize("label", [-1, 3])

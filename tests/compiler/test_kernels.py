@@ -1,6 +1,7 @@
 """The product, convolution and pooling kernels against PyTorch, over random shapes."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from support.compiling import agree, compiled, with_gradients
 from torch.nn import functional as F
 
-from fedloom.compiler.cpu.kernels import nested
+from fedloom.compiler.cpu.kernels import nested, sparse
 from fedloom.compiler.cpu.kernels.jit import host_target
 
 pytestmark = pytest.mark.usefixtures("any_cpu")
@@ -160,6 +161,29 @@ def test_products_with_a_matrix_that_outgrows_the_caches(rows, depth, columns):
     """Few rows stream along the matrix, and many repack it in panels."""
     a, b = normal(rows, depth).round(), normal(depth, columns, seed=1).round()
     agree(lambda a, b, turned: (a @ b + 1, a @ turned.T + 1), a, b, b.T.contiguous(), tolerance=0)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(13, 70, 256), (330, 300, 150)])
+def test_packed_products_with_ragged_blocks(rows, depth, columns):
+    a, b = normal(rows, depth).round(), normal(depth, columns, seed=1).round()
+    agree(lambda a, b, turned: (a @ b + 1, turned.T @ b + 1), a, b, a.T.contiguous(), tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "form"),
+    [
+        (141, 10, 600, lambda a, b: a.T.contiguous().relu().T @ b),  # a weight's gradient on a small batch
+        (10, 530, 300, lambda a, b: a.relu() @ b),  # the input's
+        (150, 150, 270, lambda a, b: a.relu() @ b.T.contiguous().T),
+        (144, 70, 128, lambda a, b: b.T @ a.T.contiguous().relu()),
+    ],
+)
+def test_the_zeros_of_a_relu_are_skipped_unless_they_meet_an_infinity(rows, depth, columns, form):
+    a, b = normal(rows, depth).round(), normal(depth, columns, seed=1).round()
+    a[0], a[1], a[2, -1], b[3, 5] = -1, 1, math.nan, math.inf
+    with mock.patch.object(sparse, "multiply", wraps=sparse.multiply) as multiply:
+        agree(lambda a, b: (form(a, b) + 1,), a, b, tolerance=0)
+    assert multiply.called
 
 
 @settings(max_examples=6)

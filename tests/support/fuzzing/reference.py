@@ -150,7 +150,9 @@ class OtherRounding(TorchDispatchMode):
         """Add the rounding of terms of this `size`, unless all results are small whole numbers."""
         exact = (result == result.round()) & (size < 1024)
         if self.extremes in ("spread", "reordered") and not exact.all():
-            result += (size * self._noise(size.shape) * 2**-22).float()
+            error = (size * self._noise(size.shape) * 2**-22).float()
+            # Terms that overflow cancel to NaN, or leave an infinity.
+            result += error.masked_fill((size >= LARGEST) & (self._noise(size.shape) > 0), math.nan)
 
     def _reorder(self, operator, args, result):
         """Where the sizes of a sum's terms add up past float32's limit, their order decides the result.
@@ -173,6 +175,8 @@ class OtherRounding(TorchDispatchMode):
             self._transform_error(first, *args)
         if name == "convolution_backward" and results[1] is not None:
             self._gradient_error(results[1], *args)
+            if spread and any(args[5]) and not args[7]:  # only some of PyTorch's kernels skip the padding
+                results[1][args[0].isnan().movedim(1, 0).flatten(1).any(1)] = math.nan
         if name.startswith("convolution") and spread and first is not None:
             weight = args[1 if name == "convolution" else 2]
             if weight.isnan().any():  # a kernel may multiply it with padding

@@ -62,10 +62,18 @@ def biased_product(g):
 
 def wide_product(g):
     """A matrix with rows 2 KB apart, which is packed."""
-    sizes = [g.randint(64, 110) for _ in range(3)]
+    sizes = [g.randint(64, 110), g.choice([13, 64, 129, 300]), g.choice([13, 70, 330])]
     wide = f"{g.input([sizes[1], 512])}[:, {g.randint(0, 3)} : {g.choice([sizes[0] + 3, 512])}]"
     other = g.input([sizes[2], sizes[1]])
     return g.assign(g.choice([f"{other} @ {wide}", f"{wide}.T @ {other}.T.contiguous()"]))
+
+
+def sparse_product(g):
+    """A layer after a ReLU, whose zeros its products pass over."""
+    rows, hidden = g.choice([8, 10, 33, 80, 144]), g.choice([9, 64, 80, 130, 528])
+    inputs, outputs = (g.choice([70, 128, 144, 300]) for _ in range(2))
+    x = g.assign(f"F.linear({g.tensor([rows, inputs])}, {g.tensor([hidden, inputs])}).relu()")
+    return g.assign(f"F.linear({x}, {g.tensor([outputs, hidden])})")
 
 
 def _lookup(g, rank):
@@ -97,6 +105,7 @@ STATEMENTS = [
     biased_product,
     phrases,
     wide_product,
+    sparse_product,
     embedding_bag,
     binary_loss,
 ]

@@ -12,6 +12,7 @@ from fedloom.compiler.cpu.builder import RULES, Builder, rule
 from fedloom.compiler.cpu.kernels import elementary
 from fedloom.compiler.cpu.kernels.elementary import maximum, minimum
 from fedloom.compiler.cpu.kernels.emit import Value
+from fedloom.compiler.cpu.kernels.jit import host
 from fedloom.compiler.cpu.operations import Assemble
 from fedloom.compiler.cpu.values import KINDS, Expression, Formula, Unsupported, View, fresh, leader, number
 
@@ -120,7 +121,8 @@ def _add(b: Builder, node: Node, first: Any, second: Any, alpha: float = 1) -> F
     operands = (second, first) if packet == aten.rsub else (first, second)
     if alpha != 1 and node.meta["val"].dtype == torch.float32:  # as in PyTorch, the product is not rounded
         factor = alpha if packet == aten.add else -alpha
-        return formula(b, node, lambda x, y: x.k.fma(y, float(factor), x), *operands)
+        name = "fmuladd" if "-fma" in host()[1].split(",") else "fma"  # the first rounds a constant product
+        return formula(b, node, lambda x, y: x.k.intrinsic(name, y, float(factor), x), *operands)
     return formula(b, node, combine if alpha == 1 else lambda x, y: combine(x, y * alpha), *operands)
 
 

@@ -15,15 +15,19 @@ from torch.fx import Node
 
 from fedloom.compiler.cpu import bfloat16
 from fedloom.compiler.cpu.builder import Builder, rule
-from fedloom.compiler.cpu.kernels import packing, streaming
+from fedloom.compiler.cpu.kernels import packing, sparse, streaming
+from fedloom.compiler.cpu.kernels.bits import WORD
 from fedloom.compiler.cpu.kernels.emit import Array, Kernel
 from fedloom.compiler.cpu.kernels.product import RESIDENT_BYTES, Axes, Finish, product
 from fedloom.compiler.cpu.operations import Product
 from fedloom.compiler.cpu.pointwise import formula
 from fedloom.compiler.cpu.values import Expression, Unsupported, View, fresh, merged, regroup
+from fedloom.compiler.cpu.zeros import half_zeros
 
 aten = torch.ops.aten
 PANEL = 64  # columns of a large matrix that are stored together when it is repacked
+LARGEST_CACHED = 8 << 20  # bytes of a matrix that may stay in the last-level cache
+FEWEST_TO_SKIP = 8  # rows and terms of a product that repay the search for its zeros
 
 
 def arrange(
@@ -129,7 +133,7 @@ def _multiply(
         left, right = bfloat16.paired_rows(b, left), _paired_columns(b, right, axes)
         axes = replace(axes, paired=True)
     space = (*left.shape[: axes.cells], *right.shape[axes.depth :])
-    few_rows = left.shape[0] <= streaming.MAX_ROWS and left.shape[-1] <= streaming.MAX_DEPTH
+    few_rows = left.shape[0] <= streaming.MAX_ROWS and left.shape[-1] <= packing.MAX_DEPTH
     streams = axes == Axes(1, 1) and len(space) == 2 and space[1] > PANEL and few_rows and _is_large(right)
     kernel = streaming.streamed if streams else _tiled(left, right, axes)
     return add_product(b, left, right, kernel, space, shape, bias)
@@ -137,16 +141,13 @@ def _multiply(
 
 def _tiled(left: View, right: View, axes: Axes) -> Any:
     """The kernel for a product in tiles."""
-    if axes == Axes(1, 1) and len(right.shape) == 2 and min(*left.shape, *right.shape) >= packing.FEWEST:
-        if _collides(right.strides[0]):
-            return packing.packed_right
-        if _collides(left.strides[1]) and left.strides[0] == 1:
-            return packing.packed_left
+    if (
+        axes == Axes(1, 1)
+        and len(right.shape) == 2
+        and packing.pays(left.shape[0], left.shape[1], right.shape[1], right.strides[0])
+    ):
+        return packing.packed
     return functools.partial(product, axes=axes)
-
-
-def _collides(stride: int) -> bool:
-    return stride > 0 and not stride % packing.COLLIDING
 
 
 def add_product(
@@ -178,7 +179,42 @@ def _rotate(view: View, count: int) -> View:
 
 @rule(aten.mm.default, aten.mv.default, aten.dot.default)
 def _mm(b: Builder, node: Node, left: Expression, right: Expression) -> View:
-    return multiply(b, b.stored(left), b.stored(right), 1)[0]
+    first, second = b.stored(left), b.stored(right)
+    sparse_first, sparse_second = map(half_zeros, node.args[-2:])
+    if sparse_first and _skipping_pays(b, first, second):
+        return _skipping_zeros(b, first, second)
+    turned = _rotate(second, 1), _rotate(first, 1)
+    if sparse_second and _skipping_pays(b, *turned, transposed=True):
+        return _skipping_zeros(b, *turned, transposed=True)
+    return multiply(b, first, second, 1)[0]
+
+
+def _skipping_pays(b: Builder, left: View, right: View, transposed: bool = False) -> bool:
+    """Whether a product is large enough to gain by passing over the zeros of `left`."""
+    if len(left.shape) != 2 or len(right.shape) != 2 or left.dtype != torch.float32 or 1 not in left.strides:
+        return False
+    (rows, depth), columns, lanes = left.shape, right.shape[1], b.target.lanes
+    if bfloat16.pairs_pay(b, left, rows, columns):
+        return False
+    if transposed and (depth <= WORD or rows % lanes or columns % lanes):
+        return False
+    transposes_each_step = right.strides[1] != 1 and not right.storage.steady
+    if transposes_each_step and rows < sparse.ROWS:
+        return False
+    if rows <= streaming.MAX_ROWS and 4 * right.footprint > LARGEST_CACHED:  # reading it takes all the time
+        return False
+    wide = columns >= sparse.FEWEST_VECTORS * lanes
+    return wide and min(rows, depth) >= FEWEST_TO_SKIP and depth <= packing.MAX_DEPTH
+
+
+def _skipping_zeros(b: Builder, left: View, right: View, transposed: bool = False) -> View:
+    """Add the product of a `left` that is half zeros with `right`, or its transpose."""
+    right = right if right.strides[1] == 1 else b.stored(right, (0, 1))
+    shape = (right.shape[1], left.shape[0]) if transposed else (left.shape[0], right.shape[1])
+    kernel = functools.partial(sparse.product, transposed=transposed)
+    if left.shape[0] <= streaming.MAX_ROWS and _is_large(right) and not transposed:
+        kernel = functools.partial(streaming.streamed, skips_zeros=True)
+    return add_product(b, left, right, kernel, shape, shape)[0]
 
 
 @rule(aten.addmm.default)

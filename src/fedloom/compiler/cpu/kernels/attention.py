@@ -11,8 +11,7 @@ from dataclasses import dataclass, replace
 
 from fedloom.compiler.cpu.kernels import elementary, transpose
 from fedloom.compiler.cpu.kernels.emit import I32, Array, Index, Kernel, Value, typed
-from fedloom.compiler.cpu.kernels.packing import swapped
-from fedloom.compiler.cpu.kernels.product import Axes, product
+from fedloom.compiler.cpu.kernels.product import Axes, product, swapped
 
 BLOCK = 64  # queries, and keys
 

@@ -20,7 +20,7 @@ from fedloom.compiler.cpu.kernels.product import Axes, Finish, product, unravel
 from fedloom.compiler.cpu.kernels.winograd import by_term
 
 Transform = Callable[[list[Value]], list[Value]]
-BLOCK = 12  # the most tiles that share one pass over the transformed filters
+BLOCK = 24  # the most tiles that share one pass over the transformed filters
 
 
 def _halves(taps: int) -> list[list[winograd.Term]]:
@@ -174,37 +174,40 @@ def blocks(taps: Sequence[int], k: Kernel, images: Array, prepared: Array, finis
 
 
 def strips(taps: Sequence[int], k: Kernel, images: Array, prepared: Array, finish: Finish) -> None:
-    """Like `blocks`, for few input channels: only rows are transformed, and the sums stay in registers."""
+    """Like `blocks`, for few input channels: only rows are transformed, and filters slide down a strip."""
     _, across, inputs, outputs = prepared.shape
     rows, columns = ((side - length + 1) // 2 for side, length in zip(images.shape[1:3], taps, strict=True))
-    height, width = 2 * rows + taps[0] - 1, k.target.lanes
+    height = 2 * rows + taps[0] - 1
+    at_once = k.target.registers - taps[0] - 3  # rows whose sums fit in the registers, beside the taps
     with k.divided_loops((images.shape[0], -(-columns // 2))) as (image, column):
         pixels = k.scratch(across, inputs, height)
         strip = _axes(images.at(image, 0, _first_window(k, column, columns) * 2), 2, 3, 1)
         _along(k, _of_pixels, replace(strip, shape=(taps[1] + 3, inputs, height)), pixels)
-        with k.loop(rows) as row:
-            for first, size in k.tiles(outputs, width * k.target.registers // 16):
-                spans = [(first + start, min(width, size - start)) for start in range(0, size, width)]
-                tile = _strip_tile(k, taps, pixels.at(0, 0, row * 2), prepared, spans)
+        for start, lanes in k.tiles(outputs, k.target.lanes):
+            sums = k.scratch(2 * rows, across, lanes)
+            for top, count in k.tiles(2 * rows, at_once):
+                with k.loop(across) as term:
+                    ends = pixels.at(term, 0, top).trailing(2), _axes(prepared.at(0, term, 0, start), 0, 2, 3)
+                    for number, total in enumerate(_slide(k, *ends, count, lanes)):
+                        sums.at(top, term).store(total, number)
+            with k.loop(rows) as row:
+                upper, lower = (
+                    _of_sums(taps[1], [sums.at(row * 2).load(i, term, lanes=lanes) for term in range(across)])
+                    for i in (0, 1)
+                )
                 for j, x in _new_windows(k, column, columns):
-                    for (start, _), upper, lower in zip(spans, tile[::2], tile[1::2], strict=True):
-                        finish([*upper[2 * j : 2 * j + 2], *lower[2 * j : 2 * j + 2]], [image, row, x, start])
+                    finish([*upper[2 * j : 2 * j + 2], *lower[2 * j : 2 * j + 2]], [image, row, x, start])
 
 
-def _strip_tile(
-    k: Kernel, taps: Sequence[int], pixels: Array, prepared: Array, spans: list[tuple[Index, int]]
-) -> list[list[Value]]:
-    """Four outputs of each of two rows, for each span of output channels. The rows share their loads."""
-    pairs, first = [], 0
-    for terms in _halves(taps[1]):
-        sums = [[k.variable(0.0, lanes) for _, lanes in spans for _ in range(2)] for _ in terms]
-        with k.loops(prepared.shape[2:3]) as (channel,):
-            for term, totals in enumerate(sums, first):
-                for tap in range(taps[0]):
-                    for number, total in enumerate(totals):
-                        start, lanes = spans[number // 2]
-                        weight = prepared.load(tap, term, channel, start, lanes=lanes)
-                        total.set(k.fma(pixels.load(term, channel, tap + number % 2), weight, total.get()))
-        pairs.append([_pair(terms, [each.get() for each in own]) for own in zip(*sums, strict=True)])
-        first += len(terms)
-    return [_joined(own) for own in zip(*pairs, strict=True)]
+def _slide(k: Kernel, pixels: Array, filters: Array, count: int, lanes: int) -> list[Value]:
+    """`count` outputs of filters[tap, in, out] down pixels[in, row]. They share their loads."""
+    taps, inputs, _ = filters.shape
+    sums = [k.variable(0.0, lanes) for _ in range(count)]
+    with k.loops((inputs,)) as (channel,):
+        weights = [filters.at(0, channel).load(tap, lanes=lanes) for tap in range(taps)]
+        for row in range(count + taps - 1):
+            pixel = k.value(pixels.at(channel).load(0, row), lanes=lanes)
+            for tap, weight in enumerate(weights):
+                if 0 <= row - tap < count:
+                    sums[row - tap].set(k.fma(pixel, weight, sums[row - tap].get()))
+    return [total.get() for total in sums]

@@ -1,44 +1,114 @@
-"""Products of a wide matrix whose rows are summed over, as in the gradients of a wide layer.
+"""Products of large matrices, in blocks that are first copied into dense scratch memory.
 
-Rows that lie a multiple of 2 KB apart share a few sets of the cache, and push each other out. So a strip of
-the matrix is first copied into dense scratch memory, where all its tiles then find it.
+A tile then reads the right factor in order from the second-level cache, and its own rows from the first.
+Where they lie, rows that are a multiple of 1 KB apart share a few sets of the cache and push each other out.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 
-from fedloom.compiler.cpu.kernels.emit import Array, Index, Kernel
-from fedloom.compiler.cpu.kernels.product import Axes, Finish, prefetch, product
+from fedloom.compiler.cpu.kernels import transpose
+from fedloom.compiler.cpu.kernels.emit import Array, Kernel
+from fedloom.compiler.cpu.kernels.product import (
+    CACHE_LINE,
+    Axes,
+    Finish,
+    adding_to,
+    cleared,
+    moved,
+    part,
+    product,
+    swapped,
+)
+from fedloom.compiler.cpu.kernels.summation import PRODUCT_BLOCK
 
-COLLIDING = 512  # a stride, in values
-FEWEST = 64  # rows, columns and terms of a product that repay the copy
-STRIP_OF_ROWS, STRIP_OF_COLUMNS = 48, 64  # whole cache lines, and whole tiles
-
-
-def packed_right(k: Kernel, a: Array, b: Array, finish: Finish) -> None:
-    """Emit a[rows, depth] · b[depth, columns], strip by strip of `b`."""
-    for first, count in k.divided_tiles(b.shape[1], STRIP_OF_COLUMNS):
-        product(k, a, _strip(k, b, first, count), _moved(finish, 0, first), Axes(1, 1))
-
-
-def packed_left(k: Kernel, a: Array, b: Array, finish: Finish) -> None:
-    """The same, strip by strip of `a`, which is dense along its rows."""
-    for first, count in k.divided_tiles(a.shape[0], STRIP_OF_ROWS):
-        product(k, swapped(_strip(k, swapped(a), first, count)), b, _moved(finish, first, 0), Axes(1, 1))
-
-
-def swapped(matrix: Array) -> Array:
-    """The transposed view of a matrix."""
-    return replace(matrix, shape=matrix.shape[::-1], strides=matrix.strides[::-1])
-
-
-def _strip(k: Kernel, matrix: Array, first: Index, count: int) -> Array:
-    strip = k.scratch(matrix.shape[0], count)
-    with k.loop(matrix.shape[0]) as row:
-        prefetch(matrix.at(row, first), count)
-        for start in range(0, count, k.target.lanes):
-            strip.store(matrix.load(row, first + start, lanes=min(k.target.lanes, count - start)), row, start)
-    return strip
+Multiply = Callable[[Kernel, Array, Array, Finish], None]
+COLLIDING = 256  # a stride, in values
+FEWEST = 64  # rows, columns and terms of a product that repay the copies
+FEWEST_IF_COLLIDING = 12  # rows and terms
+MAX_DEPTH = 1 << 13  # up to here, no chain of additions is longer than in `Sums`
+BLOCK = 320, PRODUCT_BLOCK, 128  # rows, terms and columns
+AHEAD = 8  # rows by which a prefetch leads their copy
 
 
-def _moved(finish: Finish, rows: Index, columns: Index) -> Finish:
-    return lambda sums, index: finish(sums, [index[0] + rows, index[1] + columns])
+def pays(rows: int, depth: int, columns: int, stride: int) -> bool:
+    """Whether a product gains by `packed`. `stride` is that of the right factor's rows."""
+    fewest = FEWEST_IF_COLLIDING if stride and not stride % COLLIDING else FEWEST
+    return min(rows, depth) >= fewest and columns >= FEWEST and depth <= MAX_DEPTH
+
+
+def packed(k: Kernel, a: Array, b: Array, finish: Finish) -> None:
+    """Emit the product of a[row, depth] and b[depth, column], whose columns are dense."""
+    in_blocks(k, a, b, finish, _multiply, BLOCK)
+
+
+def in_blocks(
+    k: Kernel,
+    a: Array,
+    b: Array,
+    finish: Finish,
+    multiply: Multiply,
+    block: tuple[int, int, int],
+    transposed: bool = False,
+) -> None:
+    """Emit a product by `multiply`, which gets blocks of about so many rows, terms and columns.
+
+    With `transposed`, `finish` gets [column, row], and both sides must be whole vectors.
+    """
+    (rows, depth), columns = a.shape, b.shape[1]
+    height, width = even(rows, block[0], CACHE_LINE), even(columns, block[2], CACHE_LINE)
+    with k.stage(-(-rows // height), -(-columns // width)):
+        for top, down in k.divided_tiles(rows, height):
+            for left, across in k.divided_tiles(columns, width):
+                factors = part(a, top, 0, down, depth), part(b, 0, left, depth, across)
+                if depth <= block[1] and not transposed:
+                    multiply(k, *factors, moved(finish, top, left))
+                    continue
+                sums = cleared(k, k.scratch(down, across))
+                add_up(k, *factors, sums, multiply, block[1])
+                if transposed:
+                    turned = k.scratch(across, down)
+                    transpose.copy(k, swapped(sums), turned)
+                    _finish_all(k, turned, moved(finish, left, top))
+                else:
+                    _finish_all(k, sums, moved(finish, top, left))
+
+
+def add_up(k: Kernel, a: Array, b: Array, sums: Array, multiply: Multiply, terms: int) -> None:
+    """Add the product of `a` and `b` to `sums`, so many `terms` at a time."""
+    (rows, depth), columns = a.shape, b.shape[1]
+    for start, count in k.tiles(depth, terms):
+        factors = part(a, 0, start, rows, count), part(b, start, 0, count, columns)
+        multiply(k, *factors, adding_to(sums))
+
+
+def even(extent: int, most: int, unit: int) -> int:
+    """The size, in whole `unit`s, of the fewest tiles of about `most` that cover `extent`."""
+    return unit * math.ceil(extent / math.ceil(extent / most) / unit)
+
+
+def dense_copy(k: Kernel, matrix: Array) -> Array:
+    """A copy of a matrix whose rows are dense. They lie an odd number of cache lines apart."""
+    (rows, columns), lanes = matrix.shape, k.target.lanes
+    copy = k.scratch(rows, (-(-columns // CACHE_LINE) | 1) * CACHE_LINE)
+    with k.loop(rows) as row:
+        for first, size in k.tiles(columns, CACHE_LINE):
+            matrix.at(row + AHEAD, first).prefetch()
+            for start in range(0, size, lanes):
+                copy.store(
+                    matrix.load(row, first + start, lanes=min(lanes, size - start)), row, first + start
+                )
+    return replace(copy, shape=matrix.shape)
+
+
+def _finish_all(k: Kernel, sums: Array, finish: Finish) -> None:
+    with k.loop(sums.shape[0]) as row:
+        for start, lanes in k.tiles(sums.shape[1], k.target.lanes):
+            finish([sums.load(row, start, lanes=lanes)], [row, start])
+
+
+def _multiply(k: Kernel, a: Array, b: Array, finish: Finish) -> None:
+    if a.strides[0] == 1:
+        a = swapped(dense_copy(k, swapped(a)))
+    product(k, a, dense_copy(k, b), finish, Axes(1, 1))

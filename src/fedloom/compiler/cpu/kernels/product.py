@@ -20,6 +20,8 @@ from fedloom.compiler.cpu.kernels.summation import PRODUCT_BLOCK, Sums
 Finish = Callable[[list[Value], list[Index]], None]
 Tile = list[list[Value]]  # by row, then by vector
 RESIDENT_BYTES = 256 << 10  # an operand of this size stays in the second-level cache
+SMALL_PANEL = 64 << 10  # bytes; all rows may then pass over it, and write whole lines of results
+UNROLLED_FROM = 32  # terms; two in each turn of the loop then gain a few percent
 MAX_WINDOW = 9
 CACHE_LINE = 16  # values
 AHEAD = 12  # rows of a large matrix by which a prefetch leads their use
@@ -91,6 +93,11 @@ def product(k: Kernel, a: Array, b: Array, finish: Finish, axes: Axes) -> None:
             for places in row_tiles():
                 for column, count in column_tiles():
                     tile(places, column, count)
+    elif len(columns) == 2 and not axes.dot and _bytes(b) <= columns[0] * SMALL_PANEL:  # a panel at a time
+        with k.stage(*columns[:-1], down), k.divided_loops(columns[:-1]) as index:
+            for places in row_tiles():
+                for start, count in k.tiles(columns[-1], width):
+                    tile(places, [*index, start], count)
     else:  # go through b once
         with k.stage(*across, down):
             for column, count in column_tiles():
@@ -105,9 +112,7 @@ def tile_shape(cells: int, window: int, columns: int, dot: bool, target: Target)
 
     def cycles(shape: tuple[int, int]) -> float:
         return sum(
-            times
-            * more
-            * max(8, rows * window * wide + (rows * window + 2 * wide) / 8, rows * window + 2 * wide)
+            times * more * _tile_cycles(rows * window, wide, dot)
             for rows, times in _pieces(cells, shape[0])
             for wide, more in _pieces(vectors, shape[1])
         )
@@ -122,6 +127,12 @@ def tile_shape(cells: int, window: int, columns: int, dot: bool, target: Target)
     return height, wide * unit
 
 
+def _tile_cycles(rows: int, wide: int, dot: bool) -> float:
+    """Half cycles for one term. The operand that passes through the first-level cache counts twice."""
+    loads = 2 * rows + wide if dot else rows + 2 * wide
+    return max(8, rows * wide + loads / 8, loads)
+
+
 def _pieces(extent: int, size: int) -> list[tuple[int, int]]:
     return [(size, extent // size), (extent % size, int(extent % size > 0))]
 
@@ -131,8 +142,12 @@ def _outer(k: Kernel, rows: list[Array], panel: Array, columns: int, paired: boo
     multiply_add = halves.multiply_add if paired else k.fma
     spans = [(start, min(k.target.lanes, columns - start)) for start in range(0, columns, k.target.lanes)]
     sums = [[k.variable(0.0, lanes) for _, lanes in spans] for _ in rows]
-    blocked = Sums(k, list(itertools.chain(*sums)), math.prod(rows[0].shape), PRODUCT_BLOCK)
-    for depth, _ in blocked.tiles(rows[0].shape):
+    shape = rows[0].shape
+    unrolled = 2 if shape[-1] % 2 == 0 and shape[-1] >= UNROLLED_FROM else 1
+    blocked = Sums(k, list(itertools.chain(*sums)), math.prod(shape) // unrolled, PRODUCT_BLOCK // unrolled)
+    for depth in (
+        [*at[:-1], at[-1] + i] for at, count in blocked.tiles(shape, unrolled) for i in range(count)
+    ):
         line = panel.at(*depth)
         vectors = [line.shifted(start * line.strides[-1]).load(lanes=lanes) for start, lanes in spans]
         if fetches:
@@ -182,6 +197,34 @@ def _fold(k: Kernel, vectors: list[Value]) -> list[Value]:
         pairs = itertools.zip_longest(vectors[::2], vectors[1::2])
         vectors = [k.shuffle(a, evens, b) + k.shuffle(a, odds, b) for a, b in pairs]
     return vectors
+
+
+def moved(finish: Finish, rows: Index, columns: Index) -> Finish:
+    """`finish` for a block of a matrix that starts at this row and column."""
+    return lambda sums, index: finish(sums, [index[0] + rows, index[1] + columns])
+
+
+def adding_to(totals: Array) -> Finish:
+    """A `Finish` that adds a product to `totals`."""
+    return lambda sums, index: totals.store(totals.load(*index, lanes=sums[0].lanes) + sums[0], *index)
+
+
+def cleared(k: Kernel, matrix: Array) -> Array:
+    """`matrix`, filled with zeros."""
+    with k.loop(matrix.shape[0]) as row:
+        for start, lanes in k.tiles(matrix.shape[1], k.target.lanes):
+            matrix.store(k.value(0.0, lanes=lanes), row, start)
+    return matrix
+
+
+def part(matrix: Array, top: Index, left: Index, rows: int, columns: int) -> Array:
+    """The block of a matrix with this corner and size."""
+    return replace(matrix.at(top, left), shape=(rows, columns))
+
+
+def swapped(matrix: Array) -> Array:
+    """The transposed view of a matrix."""
+    return replace(matrix, shape=matrix.shape[::-1], strides=matrix.strides[::-1])
 
 
 def unravel(flat: Index, shape: Sequence[int]) -> list[Index]:

@@ -48,7 +48,8 @@ def forward(
     sums = k.scratch(rows, gates, width)
     with k.loop(times) as time:
         _multiply(k, states.at(0).trailing(2), weight, sums, add=False)
-        for row, start, lanes in _elements(k, rows, width):
+        # With two vectors at once, the long chains of the activations overlap.
+        for row, start, lanes in _elements(k, rows, width, vectors=2):
             x = [inputs.load(time, row, gate, start, lanes=lanes) for gate in range(gates)]
             h = [
                 sums.load(row, gate, start, lanes=lanes) + bias.load(0, row, gate, start, lanes=lanes)
@@ -85,9 +86,9 @@ def backward(
         _multiply(k, flat, weight, of_states, add=True)
 
 
-def _elements(k: Kernel, rows: int, width: int) -> Iterator[tuple[Index, Index, int]]:
+def _elements(k: Kernel, rows: int, width: int, vectors: int = 1) -> Iterator[tuple[Index, Index, int]]:
     with k.loop(rows) as row:
-        for start, lanes in k.tiles(width, k.target.lanes):
+        for start, lanes in k.tiles(width, vectors * k.target.lanes):
             yield row, start, lanes
 
 

@@ -7,19 +7,17 @@ either. So the gradients visit a list of the *live* winners: an eighth of the de
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from llvmlite import ir
-
-from fedloom.compiler.cpu.kernels.emit import BOOL, F32, I8, I32, I64, Array, Index, Kernel, Value, typed
+from fedloom.compiler.cpu.kernels.bits import WORD, as_bits, set_bits
+from fedloom.compiler.cpu.kernels.emit import F32, I8, I32, I64, Array, Index, Kernel, Value, typed
+from fedloom.compiler.cpu.kernels.jit import host
 from fedloom.compiler.cpu.kernels.product import MAX_WINDOW, unravel
 from fedloom.compiler.cpu.kernels.summation import PRODUCT_BLOCK, Sums
 
 BLOCK_BYTES = 40 << 10  # of images or filters in use at once, which should stay in the first-level cache
 NARROW_WINDOW = 4
-WORD = 64  # channels whose bits make one integer
 
 
 def pick(k: Kernel, window: list[Value]) -> tuple[Value, Value]:
@@ -134,6 +132,9 @@ def _candidates(k: Kernel, patches: Array) -> Array:
 
 def _look_up(k: Kernel, options: Value, places: Value) -> Value:
     """`options[place]` in each lane."""
+    if places.lanes == 8 and "+avx" in host()[1].split(","):  # AMD permutes faster within each half
+        twice = k.shuffle(options, [*range(NARROW_WINDOW)] * 2)
+        return Value(k, k.call("llvm.x86.avx.vpermilvar.ps.256", twice.ir.type, twice.ir, places.ir))
     if k.target.lanes > NARROW_WINDOW:
         return _permuted(k, options, places)
     # NEON and SSE can permute only bytes.
@@ -157,33 +158,32 @@ def input_gradient(k: Kernel, grad_patches: Array, weight: Array, grad: Array, w
     channels = weight.shape[0]
     words = -(-channels // WORD)
     cached = max(8, BLOCK_BYTES // (4 * k.target.lanes * channels))  # vectors of every channel's filter
+    live = k.scratch(images, rows, columns, *window, words, kind=I64)
     with k.divided(images) as image:
-        live = _live_channels(k, grad.at(image).trailing(3), winners.at(image).trailing(3), window)
+        _mark_live(k, grad.at(image).trailing(3), winners.at(image).trailing(3), live.at(image).trailing(5))
+    with k.stage(images):
         for chunk in _chunks(k, grad_patches.trailing(len(weight.shape) - 1), weight, cached):
-            with k.loops((rows, columns, *window)) as index:
+            with k.divided(images) as image, k.loops((rows, columns, *window)) as index:
                 sums = _Chunk(k, chunk, words, PRODUCT_BLOCK // WORD)
                 for (word,), _ in sums.blocked.tiles((words,)):
                     filters, factors = weight.at(word * WORD), grad.at(image, *index[:2], word * WORD)
-                    with _set_bits(k, live.load(*index, word)) as bit:
+                    with set_bits(k, live.load(image, *index, word)) as bit:
                         sums.add(filters.at(bit), factors.load(0, 0, 0, bit))
                 sums.add_to(grad_patches.at(image, *index))
 
 
-def _live_channels(k: Kernel, grad: Array, winners: Array, window: Sequence[int]) -> Array:
-    """A bit for each channel whose winner is live, as [row, column, window row, window column, word]."""
+def _mark_live(k: Kernel, grad: Array, winners: Array, live: Array) -> None:
+    """Set a bit in live[row, column, window row, window column, word] for each live winner's channel."""
     *cells, channels = grad.shape
-    live = k.scratch(*cells, *window, -(-channels // WORD), kind=I64)
     with k.loops(cells) as cell:
         for first, count in k.tiles(channels, WORD):
             spans = [(start, min(16, count - start)) for start in range(0, count, 16)]
-            for number, spot in _places(k, window):
+            for number, spot in _places(k, live.shape[2:4]):
                 word = k.value(0)
                 for start, lanes in spans:
                     own, place = (each.load(*cell, first + start, lanes=lanes) for each in (grad, winners))
-                    bits = k.builder.bitcast((own.ne(0) & place.eq(number)).ir, ir.IntType(lanes))
-                    word |= Value(k, k.builder.zext(bits, I64)) << start
+                    word |= as_bits(k, own.ne(0) & place.eq(number)) << start
                 live.store(word, *cell, *spot, first // WORD)
-    return live
 
 
 def _places(k: Kernel, window: Sequence[int]) -> Iterator[tuple[Index, Sequence[Index]]]:
@@ -193,15 +193,6 @@ def _places(k: Kernel, window: Sequence[int]) -> Iterator[tuple[Index, Sequence[
     else:
         with k.loop(math.prod(window)) as number:
             yield k.cast(number, I8), unravel(number, window)
-
-
-@contextmanager
-def _set_bits(k: Kernel, word: Value) -> Iterator[Value]:
-    """A loop over the positions of the ones in `word`, from the lowest."""
-    rest = k.variable(word)
-    with k.loop(k.intrinsic("ctpop", word)):
-        yield Value(k, k.call("llvm.cttz.i64", I64, rest.get().ir, BOOL(True)))
-        rest.set(rest.get() & (rest.get() - 1))
 
 
 class _Chunk:
