@@ -8,6 +8,7 @@ from fedloom.cache import cached
 from fedloom.experiment.digests.functions import syntax
 from fedloom.experiment.digests.origins import FEDLOOM
 from fedloom.experiment.digests.reach import digest
+from fedloom.garbage import uncollected
 
 # `data` shows in the data's digest, and `compiler` changes only rounding.
 PACKAGES = ("core", "tasks", "stages", "runtime", "experiment")
@@ -19,6 +20,7 @@ def framework_digest() -> str:
     files = sorted(file for package in PACKAGES for file in (FEDLOOM / package).rglob("*.py"))
     sources = [file.read_bytes() for file in files]
 
+    @uncollected()
     def parse() -> str:
         return digest([ascii(syntax(ast.parse(source))) for source in sources])
 
