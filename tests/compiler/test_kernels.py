@@ -186,6 +186,20 @@ def test_the_zeros_of_a_relu_are_skipped_unless_they_meet_an_infinity(rows, dept
     assert multiply.called
 
 
+@pytest.mark.parametrize(
+    ("images", "inputs", "outputs", "side", "stride"),
+    [(7, 5, 33, 21, 2), (4, 20, 130, 9, 2), (3, 100, 256, 10, 1)],
+    ids=["long sum", "unfolded", "wide"],
+)
+def test_gradients_of_filters_that_are_summed_in_blocks(images, inputs, outputs, side, stride):
+    x, weight = normal(images, inputs, side, side).round(), normal(outputs, inputs, 3, 3).round()
+    agree(with_gradients(lambda x, weight: F.conv2d(x, weight, None, stride, 1)), x, weight, tolerance=0)
+
+
+def test_a_transposed_copy_with_ragged_edges():
+    agree(lambda x: (x.mT,), normal(2, 33, 50), tolerance=0)
+
+
 @settings(max_examples=6)
 @given(blocks(pooled=True), st.integers(0, 10**6))
 @pytest.mark.slow

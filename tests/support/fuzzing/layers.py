@@ -200,6 +200,19 @@ def long_filter_gradient(g):
     return g.assign(f"F.conv2d({x}, {weight}, None, 1, 1)")
 
 
+def strided_filter_gradient(g):
+    """A sum over so many pixels that it is cut into runs, or for so many filters that it is packed."""
+    x = g.tensor([g.randint(2, 6), g.choice([3, 8, 17]), g.randint(20, 50), g.randint(20, 74)])
+    weight = g.tensor([g.choice([8, 20, 33, 130]), x.shape[1], *_pair(g, 1, 3)])
+    return g.assign(f"F.conv2d({x}, {weight}, None, 2, {g.randint(0, 1)})")
+
+
+def very_wide_convolution(g):
+    """Its transformed filters outgrow the cache."""
+    x = g.tensor([g.randint(1, 5), g.choice([100, 128, 256]), g.choice([4, 6, 10]), g.choice([4, 9, 12])])
+    return g.assign(f"F.conv2d({x}, {g.tensor([g.choice([99, 256]), x.shape[1], 3, 3])}, None, 1, 1)")
+
+
 def max_pooling(g, x=None):
     x, window = x or _images(g), _pair(g, 1, g.choice([2, 2, 3, 4, 9]))
     options = g.choice([""] * 6 + [", ceil_mode=True", ", 2", ", padding=1", ", dilation=2", f", {window}"])
@@ -364,6 +377,8 @@ SQUARE = [
 LARGE = [
     *[long_reduction, long_product] * 3,
     long_filter_gradient,
+    strided_filter_gradient,
+    very_wide_convolution,
     lambda g: g.choice([batch_norm, layer_norm, group_norm])(g, _large_images(g)),
     lambda g: g.choice([convolution, depthwise])(g, _large_images(g)),
     lambda g: pooled(lambda g: convolution(g, _large_images(g)), g),

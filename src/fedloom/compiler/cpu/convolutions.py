@@ -14,7 +14,7 @@ from torch.fx import Node
 from fedloom.compiler.cpu import blocks, depthwise, grouped, lines, nesting, spreading, unpadded, volumes
 from fedloom.compiler.cpu.builder import Builder, backwards, inside, rule
 from fedloom.compiler.cpu.geometry import LAST, Geometry, permuted
-from fedloom.compiler.cpu.kernels import halves, winners, winograd
+from fedloom.compiler.cpu.kernels import halves, packing, winners, winograd
 from fedloom.compiler.cpu.kernels.emit import Value
 from fedloom.compiler.cpu.kernels.product import MAX_WINDOW
 from fedloom.compiler.cpu.operations import Assemble, Map, Product
@@ -36,6 +36,8 @@ from fedloom.compiler.widening import round_to_bfloat16
 aten = torch.ops.aten
 SHORTEST_ODD_SIDE = 9  # below this, one more row costs much of what Winograd's transform saves
 FEWEST_PIXELS = 96  # in a batch, for it to pay in the weight's gradient
+WIDE = 128  # filters, from which a copy of all patches costs their gradient little
+MOST_UNFOLDED = 1 << 22  # values in that copy
 
 
 @dataclass(frozen=True)
@@ -294,6 +296,9 @@ def _weight_gradient(b: Builder, grad: View, x: Expression, weight: View, geomet
         out = blocks.filter_gradient(b, b.padded(x, margins, LAST), even, permuted(weight, *LAST).shape)
     else:
         patches = geometry.patches(b.padded(x, geometry.margins, LAST))
+        pixels = math.prod(patches.shape[:3])
+        if weight.shape[0] >= WIDE and pixels <= packing.MAX_DEPTH and patches.footprint <= MOST_UNFOLDED:
+            patches = b.stored(patches, range(6))  # as one matrix, which is packed
         out = multiply(b, permuted(grad, 1, 0, 2, 3), patches, 3)[0]
     return permuted(out, 0, 3, 1, 2)
 

@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from fedloom.compiler.cpu import bfloat16
 from fedloom.compiler.cpu.builder import Builder, rule
-from fedloom.compiler.cpu.kernels import packing, sparse, streaming
+from fedloom.compiler.cpu.kernels import deep, packing, sparse, streaming
 from fedloom.compiler.cpu.kernels.bits import WORD
 from fedloom.compiler.cpu.kernels.emit import Array, Kernel
 from fedloom.compiler.cpu.kernels.product import RESIDENT_BYTES, Axes, Finish, product
@@ -92,6 +92,8 @@ def _plan(
     outer = cycles(right.shape[-1]) + repack * size * per_value
     if left.strides[-1] == right.strides[axes.depth - 1] == 1:
         dot = cycles(left.shape[-1]) + 2 * rows * math.prod(right.shape[axes.depth :])
+        if 4 * left.footprint > RESIDENT_BYTES // 2 and not rows % lanes:
+            dot *= 1.4  # each tile reads `left` from afar; the outer form would have no ragged edge
         if dot < outer:
             return left, right, replace(axes, dot=True), dot, False
     return left, right, axes, outer, repack
@@ -141,12 +143,12 @@ def _multiply(
 
 def _tiled(left: View, right: View, axes: Axes) -> Any:
     """The kernel for a product in tiles."""
-    if (
-        axes == Axes(1, 1)
-        and len(right.shape) == 2
-        and packing.pays(left.shape[0], left.shape[1], right.shape[1], right.strides[0])
-    ):
-        return packing.packed
+    if axes == Axes(1, 1) and len(right.shape) == 2:
+        return packing.matrix_product
+    results = math.prod((*left.shape[: axes.cells], *right.shape[axes.depth :]))
+    plain = axes == Axes(axes.cells, axes.depth)
+    if plain and left.strides[axes.cells - 1] == 1 and deep.pays(right.shape[: axes.depth], results):
+        return functools.partial(deep.deep, axes=axes)
     return functools.partial(product, axes=axes)
 
 
@@ -196,7 +198,7 @@ def _skipping_pays(b: Builder, left: View, right: View, transposed: bool = False
     (rows, depth), columns, lanes = left.shape, right.shape[1], b.target.lanes
     if bfloat16.pairs_pay(b, left, rows, columns):
         return False
-    if transposed and (depth <= WORD or rows % lanes or columns % lanes):
+    if transposed and depth <= WORD:
         return False
     transposes_each_step = right.strides[1] != 1 and not right.storage.steady
     if transposes_each_step and rows < sparse.ROWS:

@@ -25,22 +25,26 @@ from fedloom.compiler.cpu.kernels.summation import PRODUCT_BLOCK
 
 Multiply = Callable[[Kernel, Array, Array, Finish], None]
 COLLIDING = 256  # a stride, in values
-FEWEST = 64  # rows, columns and terms of a product that repay the copies
-FEWEST_IF_COLLIDING = 12  # rows and terms
+FEWEST = 96  # rows, columns and terms of a product that repay the copies
+FEWEST_IF_COLLIDING = 12
 MAX_DEPTH = 1 << 13  # up to here, no chain of additions is longer than in `Sums`
 BLOCK = 320, PRODUCT_BLOCK, 128  # rows, terms and columns
 AHEAD = 8  # rows by which a prefetch leads their copy
 
 
-def pays(rows: int, depth: int, columns: int, stride: int) -> bool:
-    """Whether a product gains by `packed`. `stride` is that of the right factor's rows."""
-    fewest = FEWEST_IF_COLLIDING if stride and not stride % COLLIDING else FEWEST
-    return min(rows, depth) >= fewest and columns >= FEWEST and depth <= MAX_DEPTH
+def matrix_product(k: Kernel, a: Array, b: Array, finish: Finish) -> None:
+    """Emit a[row, depth] · b[depth, column], whose columns are dense. It is packed if that pays."""
+    (rows, depth), columns = a.shape, b.shape[1]
+    pays = min(rows, depth) >= _fewest(b.strides[0]) and columns >= _fewest(a.strides[1])
+    if pays and depth <= MAX_DEPTH:
+        in_blocks(k, a, b, finish, _multiply, BLOCK)
+    else:
+        product(k, a, b, finish, Axes(1, 1))
 
 
-def packed(k: Kernel, a: Array, b: Array, finish: Finish) -> None:
-    """Emit the product of a[row, depth] and b[depth, column], whose columns are dense."""
-    in_blocks(k, a, b, finish, _multiply, BLOCK)
+def _fewest(stride: int) -> int:
+    """How many uses repay the copy of a factor whose terms lie so far apart."""
+    return FEWEST_IF_COLLIDING if stride and not stride % COLLIDING else FEWEST
 
 
 def in_blocks(
@@ -54,7 +58,7 @@ def in_blocks(
 ) -> None:
     """Emit a product by `multiply`, which gets blocks of about so many rows, terms and columns.
 
-    With `transposed`, `finish` gets [column, row], and both sides must be whole vectors.
+    With `transposed`, `finish` gets [column, row].
     """
     (rows, depth), columns = a.shape, b.shape[1]
     height, width = even(rows, block[0], CACHE_LINE), even(columns, block[2], CACHE_LINE)

@@ -18,7 +18,7 @@ PANEL_BYTES = 20 << 10
 def product(k: Kernel, a: Array, b: Array, finish: Finish, transposed: bool = False) -> None:
     """Emit the product of a[row, depth] and b[depth, column], whose columns are dense.
 
-    With `transposed`, `finish` gets [column, row], and both sides must be whole vectors.
+    With `transposed`, `finish` gets [column, row].
     """
     columns = b.shape[1] if a.shape[1] <= WORD else COLUMNS
     packing.in_blocks(k, a, b, finish, multiply, (ROWS, WORD, columns), transposed)

@@ -1,8 +1,7 @@
 """A copy from one layout to another, in square blocks that are transposed in registers."""
 
-from dataclasses import replace
-
 from fedloom.compiler.cpu.kernels.emit import F32, Array, Kernel, Value
+from fedloom.compiler.cpu.kernels.product import swapped
 
 
 def _transposed(k: Kernel, rows: list[Value]) -> list[Value]:
@@ -18,16 +17,20 @@ def _transposed(k: Kernel, rows: list[Value]) -> list[Value]:
 
 
 def fits(k: Kernel, source: Array, out: Array) -> bool:
-    """Whether the last two axes are whole blocks, dense along one in `source` and the other in `out`."""
-    whole = not any(side % k.target.lanes for side in out.shape[-2:])
-    return whole and source.kind == out.kind == F32 and source.strides[-2:-1] == out.strides[-1:] == (1,)
+    """Whether the last two axes hold a block, and one is dense in `source` and the other in `out`."""
+    large = min(out.shape[-2:]) >= k.target.lanes
+    return large and source.kind == out.kind == F32 and source.strides[-2:-1] == out.strides[-1:] == (1,)
 
 
 def copy(k: Kernel, source: Array, out: Array) -> None:
     """Copy `source` to `out`, which has the same shape."""
     (*outer, rows, columns), size = out.shape, k.target.lanes
-    with k.divided_loops([*outer, columns // size]) as (*index, block), k.loop(rows, step=size) as row:
-        start, target = (each.at(*index, row, block * size).trailing(2) for each in (source, out))
-        lines = replace(start, strides=start.strides[::-1])
-        for i, line in enumerate(_transposed(k, [lines.load(i, lanes=size) for i in range(size)])):
-            target.store(line, i)
+    with k.stage(*outer, -(-columns // size)), k.divided_loops(outer) as index:
+        for column, width in k.divided_tiles(columns, size):
+            for row, height in k.tiles(rows, size):
+                start, target = (each.at(*index, row, column).trailing(2) for each in (source, out))
+                lines = [
+                    swapped(start).load(min(i, width - 1), lanes=height, width=size) for i in range(size)
+                ]
+                for i, line in enumerate(_transposed(k, lines)[:height]):
+                    target.store(k.resize(line, width), i)

@@ -13,8 +13,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fedloom.compiler.cpu.kernels import packing
 from fedloom.compiler.cpu.kernels.emit import Array, Index, Kernel, Value, dense
-from fedloom.compiler.cpu.kernels.product import Axes, Finish, product, unravel
+from fedloom.compiler.cpu.kernels.product import (
+    RESIDENT_BYTES,
+    Axes,
+    Finish,
+    adding_to,
+    product,
+    swapped,
+    unravel,
+)
 
 Row = dict[int, float]  # position -> coefficient
 # One multiplication: what it takes from the input, what from the filter, and what it gives to the outputs.
@@ -35,6 +44,7 @@ PIECES: dict[int, list[Term]] = {
 }
 BLOCK = 12  # cells transformed at once, or a multiple
 BLOCK_BYTES = 32 << 10  # a narrow layer's block stays in the first-level cache
+WIDE_BLOCK = 24, 96  # the fewest and most cells in a block of a wide layer
 GRADIENT_BLOCK = 64  # cells whose share of a filter's gradient is summed in registers
 RUN = 32  # such blocks that are added up apart, so that a long sum stays accurate
 
@@ -100,14 +110,23 @@ def blocks(k: Kernel, tiles: Array, prepared: Array, finish: Finish, step: int =
     places = slides(line, inputs, step)
     fewest = math.ceil(BLOCK / places)
     block = fewest * max(1, BLOCK_BYTES // (4 * many * (line + places * outputs) * fewest))
+    if (
+        not step and 4 * many * inputs * outputs > 2 * RESIDENT_BYTES
+    ):  # each block reads the filters from afar
+        fewest, most = WIDE_BLOCK
+        block = packing.even(math.prod(cells), max(fewest, min(most, math.prod(cells) // 4)), 2)
     for first, size in k.divided_tiles(math.prod(cells), block):
         spread, sums = by_term(k, many, size, line), by_term(k, many, size, places, outputs)
         with k.loop(size) as cell:
             _spread_tile(tiles.at(*unravel(cell + first, cells)), taps, 0, spread.at(0, cell))
         with k.loop(many) as term:
-            left = replace(spread.at(term), shape=(size, places, inputs), strides=(line, step, 1))
-            own = functools.partial(keep, sums.at(term))
-            product(k, left, prepared.at(term).trailing(2), own, Axes(cells=2, depth=1))
+            filters = prepared.at(term).trailing(2)
+            if step:
+                left = replace(spread.at(term), shape=(size, places, inputs), strides=(line, step, 1))
+                product(k, left, filters, functools.partial(keep, sums.at(term)), Axes(cells=2, depth=1))
+            else:
+                flat = replace(sums.at(term), strides=(0, outputs, 1))
+                packing.matrix_product(k, spread.at(term).trailing(2), filters, functools.partial(keep, flat))
         with k.loop(size) as cell:
             index = unravel(cell + first, cells)
             for start, lanes in k.tiles(places * outputs, k.target.lanes):
@@ -146,14 +165,16 @@ def filter_gradient(k: Kernel, tiles: Array, grads: Array, out: Array, step: int
                             ends = tile.at(0, 0, start), into.at(0, cell, start)
                             _spread_row(ends[0], term[side], taps[1], side, ends[1], lanes)
             with k.loop(width) as column:
-                left = replace(spread.at(column), shape=(inputs, size, places), strides=(1, line, step))
-                right = replace(
-                    spread_grads.at(column),
-                    shape=(size, places, outputs),
-                    strides=(places * outputs, outputs, 1),
-                )
-                own = functools.partial(_add, sums.at(run * many + row * width + column))
-                product(k, left, right, own, Axes(cells=1, depth=2))
+                own = adding_to(sums.at(run * many + row * width + column).trailing(2))
+                left, right = (each.at(column).trailing(2) for each in (spread, spread_grads))
+                if step:
+                    left = replace(left, shape=(inputs, size, places), strides=(1, line, step))
+                    right = replace(
+                        right, shape=(size, places, outputs), strides=(places * outputs, outputs, 1)
+                    )
+                    product(k, left, right, own, Axes(cells=1, depth=2))
+                else:
+                    packing.matrix_product(k, swapped(left), right, own)
 
     with k.stage(runs, len(down)), k.divided(runs) as run:
         with k.divided(len(down)) as row, k.loops((width, inputs)) as (column, channel):
@@ -187,7 +208,7 @@ def short_filter_gradient(k: Kernel, tiles: Array, grads: Array, finish: Finish)
     with k.divided(size) as cell:
         for source, side, into in ((tiles, 0, spread), (grads, 2, spread_grads)):
             _spread_tile(source.at(*unravel(cell, cells)), taps, side, into.at(0, cell))
-    for first, filters in k.divided_tiles(outputs, BLOCK):
+    for first, filters in k.divided_tiles(outputs, 2 * BLOCK):
         sums = by_term(k, many, filters, inputs)
         with k.loop(many) as term:
             left = replace(spread_grads.at(term, 0, first), shape=(filters, size), strides=(1, outputs + 16))
@@ -203,10 +224,6 @@ def by_term(k: Kernel, many: int, *shape: int) -> Array:
     """Scratch memory for an array per term. A gap after each keeps them out of one set of the cache."""
     memory = k.scratch(many, math.prod(shape) + 16)
     return replace(memory, shape=(many, *shape), strides=(memory.strides[0], *dense(shape)))
-
-
-def _add(sums: Array, values: list[Value], index: list[Index]) -> None:
-    sums.store(sums.load(0, *index, lanes=values[0].lanes) + values[0], 0, *index)
 
 
 def keep(sums: Array, values: list[Value], index: list[Index]) -> None:
