@@ -181,6 +181,10 @@ class OtherRounding(TorchDispatchMode):
             weight = args[1 if name == "convolution" else 2]
             if weight.isnan().any():  # a kernel may multiply it with padding
                 first.fill_(math.nan)
+        if name == "_scaled_dot_product_flash_attention_for_cpu" and spread:
+            # It may take a row of scores that are NaN for a masked one. PyTorch's plain attention gives NaN.
+            spoilt = (args[0] @ args[1].mT).isnan().any(-1)
+            results[0][spoilt], results[1][spoilt] = math.nan, math.nan
         if name == "_log_softmax":  # the sum under its logarithm may be 1 and a few roundings
             first += self._noise(first.shape) * 2**-23
         if name == "remainder" and spread and first.is_floating_point():  # only its vector loop overflows
