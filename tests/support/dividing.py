@@ -42,7 +42,9 @@ class Divided(Program):
 
 def same_bits(first, second):
     return all(
-        torch.equal(*(each.contiguous().flatten().view(torch.uint8) for each in pair))
+        torch.equal(
+            *(each.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8) for each in pair)
+        )
         for pair in zip(first, second, strict=True)
     )
 

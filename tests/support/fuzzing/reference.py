@@ -8,6 +8,7 @@ disagree on whether it is finite, it is not judged.
 """
 
 import math
+import warnings
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from fedloom.compiler.cpu.kernels.attention import BLOCK
 from fedloom.compiler.cpu.volumes import by_axis
 
 SAMPLES = 240  # at most: they are drawn only while a difference is unexplained
@@ -44,6 +46,7 @@ ACCUMULATING = """
 # For these, PyTorch's own vector loop and scalar loop differ where the activation's input is NaN.
 UNSURE_ON_NAN = ("hardtanh_backward", "elu_backward", "hardswish_backward", "hardsigmoid_backward")
 PRODUCTS = ("mm", "bmm", "addmm", "mv", "dot", "convolution")
+ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 LARGEST = 3e38
 HUGE = 1e18  # its square is near float32's limit
 
@@ -66,6 +69,14 @@ def outputs(carry, results):
 def _padded_squares(x, padding):
     margins = [side for side in reversed(by_axis(padding, x.ndim - 2)) for _ in range(2)]
     return F.pad(x.double().square(), margins)
+
+
+def _without_unseen_keys(name, args):
+    """Causal attention may skip a later block of keys, where PyTorch multiplies a NaN by a weight of zero."""
+    key, causal = (1, args[4:5]) if name == ATTENTION else (2, args[7:8])
+    for place in (key, key + 1) if any(causal) else ():
+        args[place] = args[place].clone()
+        args[place][..., BLOCK:, :].nan_to_num_(0, 0, 0)
 
 
 class OtherRounding(TorchDispatchMode):
@@ -181,7 +192,7 @@ class OtherRounding(TorchDispatchMode):
             weight = args[1 if name == "convolution" else 2]
             if weight.isnan().any():  # a kernel may multiply it with padding
                 first.fill_(math.nan)
-        if name == "_scaled_dot_product_flash_attention_for_cpu" and spread:
+        if name == ATTENTION and spread:
             # It may take a row of scores that are NaN for a masked one. PyTorch's plain attention gives NaN.
             spoilt = (args[0] @ args[1].mT).isnan().any(-1)
             results[0][spoilt], results[1][spoilt] = math.nan, math.nan
@@ -214,6 +225,8 @@ class OtherRounding(TorchDispatchMode):
         self.extremes = self.numbers.choice(self.ways)
         written = int(operator._schema.is_mutable)
         moved = [self._input(each, name, position) for position, each in enumerate(args)][written:]
+        if name.startswith(ATTENTION) and self.extremes == "skipped":
+            _without_unseen_keys(name, moved)
         results = operator(*args[:written], *moved, **kwargs)
         if name == "native_batch_norm" and args[3] is not None:  # its schema does not say that it writes
             args[3].copy_(moved[3])
@@ -255,7 +268,13 @@ def difference(case, found):
         if not any(each.any() for each in wrong):
             return None
         if sample < SAMPLES:
-            with OtherRounding(sample):
+            # Without oneDNN an LSTM is many operators, each of which rounds.
+            fused = sample % 5 != 4
+            with (
+                warnings.catch_warnings(action="ignore"),
+                torch.backends.mkldnn.flags(fused),
+                OtherRounding(sample),
+            ):
                 other = run(case, torch.float32)
             spreads = list(map(torch.maximum, spreads, map(distance, outputs(*other), exact)))
     index = next(index for index, each in enumerate(wrong) if each.any())
