@@ -174,6 +174,12 @@ def test_a_moved_run_of_each_later_kind_resumes_to_the_loss_of_its_release(study
     assert losses == pytest.approx(LOSSES[name], rel=1e-4)
 
 
+def test_a_run_whose_clients_drew_their_holdouts_by_name_resumes_to_the_loss_of_its_release(study):
+    folder = shutil.copytree(STORED / "format-1/version-0.4/runs/named-sites", study / "runs/named-sites")
+    after = fedloom.resume(folder, rounds=4, data=study / "data/clinics", **OPTIONS)
+    assert after.curve("train_loss")[-1][1] == pytest.approx(0.617949, rel=1e-4)
+
+
 @pytest.mark.parametrize("name", ["table", "trees"])
 def test_a_stored_model_of_tables_gives_its_stored_risks(study, name):
     files = sorted(study.glob("data/clinics/*.csv"))

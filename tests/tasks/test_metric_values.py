@@ -251,3 +251,4 @@ def test_intervals_count_patients_and_not_rows(values):
         low, high = intervals(lambda rows: {"m": right[rows].mean()}, groups, values)["m"]  # noqa: B023
         covered += low < 0.7 < high
     assert covered >= 53  # by rows it would be about 33
+    assert intervals(lambda rows: {"perfect": 1.0}, groups, values) == {}

@@ -16,6 +16,7 @@ from fedloom.data.groups import Grouped
 from fedloom.data.labels import UNCERTAIN_LABELS, check_labels
 from fedloom.data.mask_arrays import with_masks
 from fedloom.data.objects import read_objects
+from fedloom.data.partition.holdout import Draw
 from fedloom.data.partition.schemes import Scheme
 from fedloom.data.partition.splitting import refuse_contradictions, split
 from fedloom.data.quality import quality_notes
@@ -35,12 +36,15 @@ def load(settings: SplitSettings, given: Any = None) -> FederatedData:
 
 
 def partition_data(
-    found: Samples | FederatedData, settings: SplitSettings, own: Scheme | None = None
+    found: Samples | FederatedData,
+    settings: SplitSettings,
+    own: Scheme | None = None,
+    draw: Draw = Draw.BY_NAME,
 ) -> FederatedData:
     """Partition what `read` returned among clients, by the user's `own` scheme if there is one."""
     data = found
     if isinstance(data, Samples):
-        data = split(replace(data, notes=(*data.notes, *skipped_note(data))), settings, own)
+        data = split(replace(data, notes=(*data.notes, *skipped_note(data))), settings, own, draw)
         warnings = quality_notes(data, data.train.rows, data.test.rows)
         notes = without_file_names(data.notes) if "scans" in data.preprocessing else data.notes
         data = shifted(replace(data, notes=(*notes, *warnings)), settings)

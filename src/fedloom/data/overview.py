@@ -38,6 +38,8 @@ def overview(found: Samples | FederatedData) -> Overview:
         parts, owners = found.parts, found.owners
         train, test = np.flatnonzero(parts == TRAIN), np.flatnonzero(parts == TEST)
         notes += quality_notes(found, train, test)
+        if not len(test):
+            notes.append("The data has no test part, so a run holds out a quarter of each client's samples.")
 
     def counted(keys: np.ndarray, names: Any) -> list[tuple[Any, ...]]:
         counts = (

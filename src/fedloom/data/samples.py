@@ -35,7 +35,6 @@ class Samples:
     targets: np.ndarray | None = None
     preprocessing: dict[str, Any] = field(default_factory=dict)
     skipped: tuple[str, ...] = ()  # each a file and the reason
-    joint_holdout: bool = False  # draw the owners' hold-outs from one stream, as a stored run did
 
     @property
     def parts(self) -> np.ndarray:

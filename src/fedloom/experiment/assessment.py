@@ -52,7 +52,8 @@ def intervals(
     found = {}
     for name, value in measure_on(slice(None)).items():
         figures = np.array([each[name] for each in resampled])
-        if len(figures := figures[np.isfinite(figures)]) < count / 2:
+        figures = figures[np.isfinite(figures)]
+        if len(figures) < count / 2 or not np.ptp(figures):  # all resamples of a perfect score are perfect
             continue
         if count == RESAMPLES:
             found[name] = np.percentile(figures, [2.5, 97.5]).tolist()
@@ -84,7 +85,8 @@ def assess(summary: Summary, setup: Setup, log: Log, predictions: Mapping[str, n
         if (constant := task.best_constant(labels, setup.clients[0].net.classes)) is not None:
             values = measure_output(metrics, constant, labels).items()
             summary.baseline = {f"test_{name}": value for name, value in values if math.isfinite(value)}
-    for scored, subject in {model: "The", "new": "At the unseen clients, the"}.items():
+    whose = f"For the {model} model, the" if len(rows.keys() - {"new"}) > 1 else "The"
+    for scored, subject in {model: whose, "new": "At the unseen clients, the"}.items():
         own = _columns(predictions, scored)
         if found := _test_intervals(log.tasks.get(scored, task), metrics, own):
             summary.intervals[scored] = {f"test_{name}": ends for name, ends in found.items()}

@@ -5,7 +5,7 @@ import os
 import platform
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -35,10 +35,9 @@ from fedloom.data import catalogue_name, loading
 from fedloom.data.features import without_frames
 from fedloom.data.features.fitting import encoded
 from fedloom.data.groups import Grouped
-from fedloom.data.partition.holdout import drew_jointly
+from fedloom.data.partition.holdout import Draw, draw_of
 from fedloom.data.partition.reserving import reserve
 from fedloom.data.partition.schemes import users_scheme
-from fedloom.data.samples import Samples
 from fedloom.errors import PlainStepsOnly, Refused
 from fedloom.experiment import disclosure, former_reading, parts, usercode
 from fedloom.experiment.defaults import for_plain_steps, with_defaults_for
@@ -78,7 +77,7 @@ class RunRequest:
     partitioned: FederatedData | None = None  # what `partition` gave, to use in place of reading again
     implied: dict[str, Any] = field(default_factory=dict)  # settings that read the data as `earlier` did
     occasion: str = field(default_factory=lambda: uuid.uuid4().hex)  # see `runs.identify`
-    joint_holdout: bool = False  # for a run that joins a study in which the others have drawn theirs so
+    holdout: Draw = Draw.BY_NAME  # a run that joins a study takes that of the others
 
     @classmethod
     def of(cls, values: Mapping[str, Any], earlier: Stored | None = None) -> Self:
@@ -185,12 +184,10 @@ class RunRequest:
     def partition(self, run: RunSettings, plugins: Plugins) -> FederatedData:
         """Read the data and divide it among the clients. Nothing is held out or fitted yet."""
         found = read_for_task(with_tokenizer(run, self.models[0]), self._objects(), plugins.task)
-        joint = drew_jointly(self.earlier.summary.split) if self.earlier else self.joint_holdout
-        if joint and isinstance(found, Samples):
-            found = replace(found, joint_holdout=True)
         self._data_digest = runs.data_digest(found)
         scheme = users_scheme(plugins.split) if plugins.split else None
-        return loading.partition_data(found, run, scheme)
+        draw = draw_of(self.earlier.summary.split) if self.earlier else self.holdout
+        return loading.partition_data(found, run, scheme, draw)
 
     def _objects(self) -> Any:
         """The Python data, with its groups. A stored run that took DataFrames for arrays still does."""

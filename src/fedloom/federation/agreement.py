@@ -25,6 +25,7 @@ from fedloom.core.plugins import Plugins
 from fedloom.data import loading
 from fedloom.data.features import encoding as features
 from fedloom.data.features import fitting
+from fedloom.data.partition.holdout import SEPARATE, Draw
 from fedloom.data.partition.reserving import reserve
 from fedloom.data.partition.unseen import hold_out_sites
 from fedloom.data.readers.mask_classes import Coding, settings_of
@@ -43,7 +44,7 @@ from fedloom.federation.calling import Sites
 from fedloom.federation.kits import read_json, write_json
 from fedloom.federation.link import digest_of
 from fedloom.federation.policy import Declined, Policy
-from fedloom.federation.spread import PARTS, spread
+from fedloom.federation.spread import PARTS, agreed_draw, spread
 from fedloom.federation.study import DATA
 from fedloom.federation.vetting import Unfit
 from fedloom.runtime import encoding
@@ -162,7 +163,7 @@ class SiteRequest(_Request):
     def _own(self, agreed: Mapping[str, Any]) -> FederatedData:
         """The site's samples under the common names, divided into its parts."""
         samples = descriptions.conformed(self._with_all_mask_classes(agreed), agreed)
-        own = loading.partition_data(samples, self.run)
+        own = loading.partition_data(samples, self.run, draw=agreed_draw(agreed))
         self.notes = own.notes
         if self.private and own.groups is None and own.preprocessing.get("has_ids"):
             own = replace(own, groups=np.arange(len(own.y)))  # as `fitting.encoded` does
@@ -231,6 +232,7 @@ class ServerRequest(_Request):
         new = _held_out(run, names)
         with _well_formed("description"):
             agreed = descriptions.agree([vars(each) for each in self.sites.ask_all("describe")], names)
+        agreed[SEPARATE] = Draw.BY_NAME.value
         with _well_formed("count"):
             sizes = [_sizes(each) for each in self.sites.ask_all("count", agreed=agreed)]
         stated = dict(agreed["preprocessing"])

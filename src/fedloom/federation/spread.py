@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedloom.core.data import FederatedData, Partition
-from fedloom.data.partition.holdout import SEPARATE
+from fedloom.data.partition.holdout import SEPARATE, Draw
 from fedloom.federation.link import digest_of
 from fedloom.federation.study import DATA
 
@@ -24,6 +24,11 @@ class SpreadData(FederatedData):
     def test_fingerprint(self) -> str:
         """All that is known of the test samples, so that only runs of one federation are ranked together."""
         return digest_of([self.client_names, self.test.sizes.tolist(), self.classes, self.recipe])
+
+
+def agreed_draw(agreed: Mapping[str, Any]) -> Draw:
+    """How the sites draw their hold-outs. A stored plan that does not say has them drawn by place."""
+    return Draw.BY_NAME if agreed.get(SEPARATE) == Draw.BY_NAME.value else Draw.BY_PLACE
 
 
 def spread(
@@ -44,7 +49,12 @@ def spread(
             rows[client] = getattr(own, part).rows
         return Partition.of(rows)
 
-    recipe = {"clients": len(sites), "held_out": True, SEPARATE: True, "split_seed": plan["seed"]}
+    recipe = {
+        "clients": len(sites),
+        "held_out": True,
+        SEPARATE: agreed_draw(agreed).value,
+        "split_seed": plan["seed"],
+    }
     groups = None
     if any(each["groups"] is not None for each in sizes):
         groups = np.arange(len(own.x)) if own.groups is None else own.groups

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from fedloom import files
 from fedloom.config.references import ANY_CODE, CODE_SETTINGS, entries, short
 from fedloom.config.shared import without_paths
-from fedloom.data.partition.holdout import drew_jointly
+from fedloom.data.partition.holdout import Draw, draw_of
 from fedloom.errors import Refused
 from fedloom.experiment.digests.reach import digest
 from fedloom.experiment.identity import runs
@@ -37,7 +37,7 @@ class Planned(NamedTuple):
     identity: Mapping[str, Any]
     occasion: str  # see `runs.identify`
     older: bool = False  # another release of fedloom made it
-    joint_holdout: bool = False  # see `RunRequest`
+    holdout: Draw = Draw.BY_NAME  # see `RunRequest`
 
     @property
     def status(self) -> str:
@@ -46,7 +46,7 @@ class Planned(NamedTuple):
     def request(self) -> RunRequest:
         request = RunRequest.of(self.point.keywords())
         request.occasion = self.occasion
-        request.joint_holdout = self.joint_holdout
+        request.holdout = self.holdout
         return request
 
 
@@ -56,7 +56,7 @@ class _Folders:
     def __init__(self, out: Path) -> None:
         self.names: set[str] = set()
         self.shared_only: set[str] = set()
-        self.joint_holdout = False  # as one of the runs has, so that all of the sweep's share their split
+        self.holdout = Draw.BY_NAME  # as one of the runs has, so that all of the sweep's share their split
         self._alike: dict[str, list[tuple[Path, Stored]]] = defaultdict(list)
         for path in sorted(out.glob("*/")):
             if inner := next((each for each in (path, path / PRIVATE) if (each / SUMMARY).exists()), None):
@@ -66,7 +66,8 @@ class _Folders:
                     if stored.summary.published:
                         self.shared_only.add(path.name)
                     elif "method" not in stored.config:
-                        self.joint_holdout |= drew_jointly(stored.summary.split)
+                        if self.holdout is Draw.BY_NAME:
+                            self.holdout = draw_of(stored.summary.split)
                         self._alike[_match_key(stored.settings, stored.summary)].append((path, stored))
 
     def find(self, request: RunRequest) -> tuple[Path, Stored] | None:
@@ -121,7 +122,7 @@ def place(points: Sequence[Point], out: Path, pick: bool) -> list[Planned]:
     for point in points:
         request = RunRequest.of(point.keywords())
         request.occasion = call + label([point.settings.get(name) for name in ANY_CODE])
-        request.joint_holdout = folders.joint_holdout
+        request.holdout = folders.holdout
         job, config, summary = request.prepare()
         if pick and job.private:
             raise Refused(
@@ -142,7 +143,7 @@ def place(points: Sequence[Point], out: Path, pick: bool) -> list[Planned]:
         stem = _folder_stem(point, job.algorithm.name, varied, asked)
         new = Planned(
             point, out / f"{stem}-{ending[:10]}", job.seconds(job.run.rounds), identity, request.occasion
-        )._replace(joint_holdout=folders.joint_holdout)
+        )._replace(holdout=folders.holdout)
         existing = None
         if found := folders.find(request):
             existing, stored = found

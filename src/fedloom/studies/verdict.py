@@ -13,6 +13,7 @@ from fedloom.config.files import named
 from fedloom.config.references import short
 from fedloom.core.evaluation import FEW_CLASSES
 from fedloom.core.task import Metric
+from fedloom.data.partition.holdout import Draw, draw_of
 from fedloom.data.partition.unseen import site_names
 from fedloom.errors import Refused
 from fedloom.experiment import disclosure
@@ -93,12 +94,13 @@ def reach_verdict(
         notes.append("patience has no effect here: the folds decide how long each model is trained.")
     if federation:
         return _at_real_sites(federation, out, folds, given, progress, notes)
-    request, given = _federated_request(given)
+    saved = out / "federated"
+    holdout = draw_of(Result(saved).readable.metadata.split) if (saved / SUMMARY).exists() else Draw.BY_NAME
+    request, given = _federated_request(given, holdout)
     job, config, summary = request.prepare()
     metrics, headline = verdict_metrics(job)
     validation = _cross_validation(request, given, folds, metrics, headline)
     identity = json.dumps([config, summary.identity, summary.data_fingerprint, folds], default=str)
-    saved = out / "federated"
     for note in summary.notes:
         say(note)
     with Hosts() as hosts:
@@ -168,9 +170,10 @@ def _at_real_sites(
     return verdict
 
 
-def _federated_request(given: dict[str, Any]) -> tuple[RunRequest, dict[str, Any]]:
+def _federated_request(given: dict[str, Any], holdout: Draw) -> tuple[RunRequest, dict[str, Any]]:
     """The federated run with its data read, and its settings with a verdict's defaults filled in."""
     request = RunRequest.of(given)
+    request.holdout = holdout
     if refused := [name for name in SOME_SITES_ONLY if getattr(request.run, name)]:
         raise Refused(f"A verdict trains and scores every site. Leave out {' and '.join(refused)}.")
     request.partitioned = request.partition(request.run, find_plugins(request.plugins))

@@ -1,10 +1,11 @@
 """Count how many samples of each class every client holds, and divide or move such counts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import xxhash
 
 # NumPy promises that this generator's streams never change, so a seed gives one split in every version.
 Random = np.random.RandomState
@@ -89,10 +90,20 @@ def ranks(groups: np.ndarray, rng: Random) -> np.ndarray:
     return _ranks_by(groups, shuffled_groups(groups, rng))
 
 
-def separate_ranks(groups: np.ndarray, rng: Random) -> np.ndarray:
-    """Like `ranks`, but a group's numbers depend only on its own size and on `rng`, not on other groups."""
+def separate_ranks(groups: np.ndarray, rng: Random, names: Sequence[object] | None) -> np.ndarray:
+    """Like `ranks`, but a group's numbers depend only on its size, its name and `rng`, not on other groups.
+
+    Without `names`, groups of one size all get the same numbers.
+    """
     places = _ranks_by(groups, np.argsort(groups, kind="stable"))
-    keys = rng.random_sample(places.max(initial=0) + 1)[places]
+    count = places.max(initial=0) + 1
+    if names is None:
+        keys = rng.random_sample(count)[places]
+    else:  # an odd factor scrambles the order of random words, as the product wraps around
+        factors = np.array(
+            [xxhash.xxh3_64_intdigest(ascii(str(name)).encode()) | 1 for name in names], np.uint64
+        )
+        keys = rng.randint(2**64, size=count, dtype=np.uint64)[places] * factors[groups]
     return _ranks_by(groups, np.lexsort((keys, groups)))
 
 

@@ -1,6 +1,7 @@
 """Give each client its test data: a share of the official test set, or a quarter of its own samples."""
 
-from collections.abc import Mapping
+import enum
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,13 +9,28 @@ import numpy as np
 
 from fedloom.data.partition.counts import ClassCounts, Random, apportion, ranks, separate_ranks
 
-# The entry of a recipe which says that each client draws its hold-out on its own, as a real site must.
-SEPARATE = "separate_holdout"
+SEPARATE = "separate_holdout"  # the entry of a recipe that holds its `Draw`, unless that is `JOINT`
 
 
-def drew_jointly(recipe: Mapping[str, Any]) -> bool:
-    """Whether a stored run kept its data's own clients, and drew all their hold-outs from one stream."""
-    return "split" not in recipe and not recipe.get(SEPARATE)
+class Draw(enum.Enum):
+    """How clients that come with the data draw their test and validation samples. Stored runs keep theirs."""
+
+    BY_NAME = "by name"  # each on its own, as a real site must, from the seed and its name
+    BY_PLACE = True  # each from the seed alone, so that all take the same places among their rows
+    JOINT = False  # all from one stream
+
+
+def draw_of(recipe: Mapping[str, Any]) -> Draw:
+    """How to draw the hold-outs of the data's own clients again, for a stored run with this recipe."""
+    return Draw.BY_NAME if "split" in recipe else Draw(recipe.get(SEPARATE, False))
+
+
+def drawn_ranks(owners: np.ndarray, rng: Random, draw: Draw, names: Sequence[str] | None) -> np.ndarray:
+    """Number each client's samples from 0, at random. A client without a name goes by its number."""
+    if draw is Draw.JOINT:
+        return ranks(owners, rng)
+    keys = names or range(owners.max(initial=0) + 1)
+    return separate_ranks(owners, rng, keys if draw is Draw.BY_NAME else None)
 
 
 def training_size(samples: np.ndarray) -> np.ndarray:
@@ -22,13 +38,11 @@ def training_size(samples: np.ndarray) -> np.ndarray:
     return np.maximum(samples * 3 // 4, 1)
 
 
-def hold_out(owners: np.ndarray, rng: Random, separate: bool = False) -> np.ndarray:
-    """Draw the samples that each client holds out for testing. Returns a boolean mask.
-
-    With `separate`, a client's draw is the same whichever other clients there are.
-    """
-    rank = separate_ranks(owners, rng) if separate else ranks(owners, rng)
-    return rank >= training_size(np.bincount(owners))[owners]
+def hold_out(
+    owners: np.ndarray, rng: Random, draw: Draw = Draw.JOINT, names: Sequence[str] | None = None
+) -> np.ndarray:
+    """Draw the samples that each client holds out for testing. Returns a boolean mask."""
+    return drawn_ranks(owners, rng, draw, names) >= training_size(np.bincount(owners))[owners]
 
 
 def partition_test_set(training: ClassCounts, labels: np.ndarray, rng: Random) -> np.ndarray:

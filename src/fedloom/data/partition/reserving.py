@@ -6,8 +6,8 @@ import numpy as np
 
 from fedloom.config.run import RunSettings
 from fedloom.core.data import FederatedData, Partition
-from fedloom.data.partition.counts import Random, ranks, separate_ranks
-from fedloom.data.partition.holdout import SEPARATE
+from fedloom.data.partition.counts import Random
+from fedloom.data.partition.holdout import SEPARATE, Draw, drawn_ranks
 from fedloom.data.partition.unseen import hold_out_sites
 from fedloom.errors import Refused
 
@@ -98,7 +98,7 @@ def _with_validation(
     val_sizes = np.minimum(np.round(share * sizes).astype(np.int64), np.maximum(sizes - 1, 0))
     if not val_sizes.any():
         raise Refused(f"A validation share of {share} holds out no sample of any client. Raise val.")
-    rank = (separate_ranks if data.recipe.get(SEPARATE) else ranks)(owners[first_rows], rng)
+    rank = drawn_ranks(owners[first_rows], rng, Draw(data.recipe.get(SEPARATE, False)), data.client_names)
     is_val = (rank < val_sizes[owners[first_rows]])[group_of_row]
     if outcomes is not None and data.groups is None:
         is_val = _evenly(owners, rank, outcomes[data.train.rows], val_sizes)

@@ -1,7 +1,7 @@
 """Partition samples into each client's training, validation and test data, and record the recipe."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from fedloom.core.data import FederatedData, Partition
 from fedloom.data.features import FORMAT as TABLE_FORMAT
 from fedloom.data.partition import pfllib_splits
 from fedloom.data.partition.counts import ClassCounts, Random, ranks
-from fedloom.data.partition.holdout import SEPARATE, hold_out, partition_test_set
+from fedloom.data.partition.holdout import SEPARATE, Draw, hold_out, partition_test_set
 from fedloom.data.partition.schemes import SCHEMES, PartitionRequest, Scheme
 from fedloom.data.samples import TEST, TRAIN, VAL, Samples
 from fedloom.errors import Refused
@@ -21,7 +21,9 @@ from fedloom.errors import Refused
 Assignment = tuple[np.ndarray, np.ndarray, dict[str, Any]]
 
 
-def split(samples: Samples, settings: SplitSettings, own: Scheme | None = None) -> FederatedData:
+def split(
+    samples: Samples, settings: SplitSettings, own: Scheme | None = None, draw: Draw = Draw.BY_NAME
+) -> FederatedData:
     """Partition `samples` among clients by `settings.split` or the user's `own` scheme.
 
     Samples that come with their own clients keep them, unless `settings.redeal` is set.
@@ -40,15 +42,14 @@ def split(samples: Samples, settings: SplitSettings, own: Scheme | None = None) 
     if samples.owners is None and settings.split in pfllib_splits.SPLITS:
         train, test, recipe = _partition_as_pfllib(samples, settings, notes)
     else:
+        assign = functools.partial(_assign_by_scheme, own=own)
         if samples.owners is not None:
+            assign = functools.partial(_keep_clients, draw=draw)
             owners, names = _choose_clients(samples.owners, names, settings, notes)
-            samples = replace(samples, owners=owners)
-        owners, parts, recipe = _assign_groups(samples, settings, notes, own)
+            samples = replace(samples, owners=owners, client_names=names)
+        owners, parts, recipe = _assign_groups(samples, settings, notes, assign)
         clients = recipe["clients"]
-        per_site = settings.clients_per_site or 1
-        if per_site > 1:
-            sites = names or range(clients // per_site)
-            names = tuple(f"{site}-{number}" for site in sites for number in range(per_site))
+        names = _within_sites(names, clients, settings.clients_per_site or 1)
         train, val, test = (
             _rows_by_client(owners, np.flatnonzero((parts == part) & (owners >= 0)), clients)
             for part in (TRAIN, VAL, TEST)
@@ -123,10 +124,9 @@ def _parts(samples: Samples, pooled: bool) -> np.ndarray:
 
 
 def _assign_groups(
-    samples: Samples, settings: SplitSettings, notes: list[str], own: Scheme | None
+    samples: Samples, settings: SplitSettings, notes: list[str], assign: Callable[..., Assignment]
 ) -> Assignment:
     """Assign one sample of each group to a client and a part, and let the group's others follow it."""
-    assign = functools.partial(_assign_by_scheme, own=own) if samples.owners is None else _keep_clients
     if samples.groups is None:
         return assign(samples, settings, notes)
     given = _parts(samples, settings.pooled)
@@ -249,7 +249,16 @@ def _choose_clients(
     return numbers[owners], tuple(names[client] if names else str(client) for client in kept)
 
 
-def _keep_clients(samples: Samples, settings: SplitSettings, notes: list[str]) -> Assignment:
+def _within_sites(sites: tuple[str, ...] | None, clients: int, per_site: int) -> tuple[str, ...] | None:
+    """The clients' names, where each of these sites is divided into so many."""
+    if per_site == 1:
+        return sites
+    return tuple(
+        f"{site}-{number}" for site in sites or range(clients // per_site) for number in range(per_site)
+    )
+
+
+def _keep_clients(samples: Samples, settings: SplitSettings, notes: list[str], draw: Draw) -> Assignment:
     """Keep the clients that came with the data. Those with no test data hold some out."""
     assert samples.owners is not None
     used = samples.owners >= 0
@@ -272,11 +281,12 @@ def _keep_clients(samples: Samples, settings: SplitSettings, notes: list[str]) -
     holds_out = has_train.all() and not has_test.all()
     if per_site > 1 or holds_out:
         recipe["split_seed"] = seed
-    if not samples.joint_holdout:
-        recipe[SEPARATE] = True
+    if draw is not Draw.JOINT:
+        recipe[SEPARATE] = draw.value
     if holds_out:
         candidates = ~has_test & (parts[used] == TRAIN)
-        held_out = hold_out(owners[candidates], Random(seed), separate=not samples.joint_holdout)
+        names = _within_sites(samples.client_names, clients, per_site)
+        held_out = hold_out(owners[candidates], Random(seed), draw, names)
         parts[np.flatnonzero(used)[candidates]] = TEST * held_out
         if has_test.any():
             notes.append("Clients that came with no test data held out 25% of their samples.")
