@@ -41,7 +41,8 @@ SUMS_AND_PRODUCTS = "add sub rsub mul sum mm bmm addmm mv dot convolution convol
 # These add up in an order of their own, so they may overflow on the way to a result that fits.
 ACCUMULATING = """
     sum mean mm bmm addmm mv dot avg_pool2d _adaptive_avg_pool2d cumsum mse_loss linalg_vector_norm
-    addcmul addcdiv avg_pool3d _adaptive_avg_pool3d
+    addcmul addcdiv avg_pool3d _adaptive_avg_pool3d _embedding_bag _embedding_bag_forward_only
+    _embedding_bag_backward embedding_dense_backward
 """.split()  # noqa: SIM905
 # For these, PyTorch's own vector loop and scalar loop differ where the activation's input is NaN.
 UNSURE_ON_NAN = ("hardtanh_backward", "elu_backward", "hardswish_backward", "hardsigmoid_backward")
@@ -157,6 +158,15 @@ class OtherRounding(TorchDispatchMode):
         size = gradient(near, weight.shape, grad.double().square()).sqrt()
         self._round_with(result, size)
 
+    def _input_gradient_error(
+        self, result, grad, x, weight, _, stride, padding, dilation, transposed, *others
+    ):
+        """The input's gradient is such a convolution, of the output's gradient."""
+        if {*stride, *dilation, others[1]} == {1} and not transposed and x.ndim >= 4:
+            taps = weight.double().square().mean((2, 3), True).expand_as(weight)
+            spread = F.conv_transpose2d if x.ndim == 4 else F.conv_transpose3d
+            self._round_with(result, spread(grad.double().square(), taps, padding=padding).sqrt())
+
     def _round_with(self, result, size):
         """Add the rounding of terms of this `size`, unless all results are small whole numbers."""
         exact = (result == result.round()) & (size < 1024)
@@ -184,6 +194,8 @@ class OtherRounding(TorchDispatchMode):
         first, spread = tree_leaves(results)[0], self.extremes == "spread"
         if name == "convolution":
             self._transform_error(first, *args)
+        if name == "convolution_backward" and first is not None:
+            self._input_gradient_error(first, *args)
         if name == "convolution_backward" and results[1] is not None:
             self._gradient_error(results[1], *args)
             if spread and any(args[5]) and not args[7]:  # only some of PyTorch's kernels skip the padding
