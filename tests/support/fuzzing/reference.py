@@ -45,7 +45,7 @@ ACCUMULATING = """
     _embedding_bag_backward embedding_dense_backward
 """.split()  # noqa: SIM905
 # For these, PyTorch's own vector loop and scalar loop differ where the activation's input is NaN.
-UNSURE_ON_NAN = ("hardtanh_backward", "elu_backward", "hardswish_backward", "hardsigmoid_backward")
+UNSURE_ON_NAN = [f"{name}_backward" for name in ("hardtanh", "elu", "hardswish", "hardsigmoid", "hardshrink")]
 PRODUCTS = ("mm", "bmm", "addmm", "mv", "dot", "convolution")
 ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 LARGEST = 3e38
