@@ -100,9 +100,8 @@ def separate_ranks(groups: np.ndarray, rng: Random, names: Sequence[object] | No
     if names is None:
         keys = rng.random_sample(count)[places]
     else:  # an odd factor scrambles the order of random words, as the product wraps around
-        factors = np.array(
-            [xxhash.xxh3_64_intdigest(ascii(str(name)).encode()) | 1 for name in names], np.uint64
-        )
+        digests = [xxhash.xxh3_64_intdigest(ascii(str(name)).encode()) for name in names]
+        factors = np.array(digests, np.uint64) | 1
         keys = rng.randint(2**64, size=count, dtype=np.uint64)[places] * factors[groups]
     return _ranks_by(groups, np.lexsort((keys, groups)))
 

@@ -28,7 +28,8 @@ COLLIDING = 256  # a stride, in values
 FEWEST = 96  # rows, columns and terms of a product that repay the copies
 FEWEST_IF_COLLIDING = 12
 MAX_DEPTH = 1 << 13  # up to here, no chain of additions is longer than in `Sums`
-BLOCK = 320, PRODUCT_BLOCK, 128  # rows, terms and columns
+FEWEST_ROWS, MOST_ROWS, COLUMNS = 128, 320, 128  # of a block
+BLOCKS = 4  # at least, for threads to share, unless they would have too few rows
 AHEAD = 8  # rows by which a prefetch leads their copy
 
 
@@ -37,7 +38,8 @@ def matrix_product(k: Kernel, a: Array, b: Array, finish: Finish) -> None:
     (rows, depth), columns = a.shape, b.shape[1]
     pays = min(rows, depth) >= _fewest(b.strides[0]) and columns >= _fewest(a.strides[1])
     if pays and depth <= MAX_DEPTH:
-        in_blocks(k, a, b, finish, _multiply, BLOCK)
+        height = min(MOST_ROWS, max(FEWEST_ROWS, rows * math.ceil(columns / COLUMNS) // BLOCKS))
+        in_blocks(k, a, b, finish, _multiply, (height, PRODUCT_BLOCK, COLUMNS))
     else:
         product(k, a, b, finish, Axes(1, 1))
 
@@ -100,9 +102,8 @@ def dense_copy(k: Kernel, matrix: Array) -> Array:
         for first, size in k.tiles(columns, CACHE_LINE):
             matrix.at(row + AHEAD, first).prefetch()
             for start in range(0, size, lanes):
-                copy.store(
-                    matrix.load(row, first + start, lanes=min(lanes, size - start)), row, first + start
-                )
+                values = matrix.load(row, first + start, lanes=min(lanes, size - start))
+                copy.store(values, row, first + start)
     return replace(copy, shape=matrix.shape)
 
 

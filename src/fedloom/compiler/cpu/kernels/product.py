@@ -145,9 +145,8 @@ def _outer(k: Kernel, rows: list[Array], panel: Array, columns: int, paired: boo
     shape = rows[0].shape
     unrolled = 2 if shape[-1] % 2 == 0 and shape[-1] >= UNROLLED_FROM else 1
     blocked = Sums(k, list(itertools.chain(*sums)), math.prod(shape) // unrolled, PRODUCT_BLOCK // unrolled)
-    for depth in (
-        [*at[:-1], at[-1] + i] for at, count in blocked.tiles(shape, unrolled) for i in range(count)
-    ):
+    terms = ([*at[:-1], at[-1] + i] for at, count in blocked.tiles(shape, unrolled) for i in range(count))
+    for depth in terms:
         line = panel.at(*depth)
         vectors = [line.shifted(start * line.strides[-1]).load(lanes=lanes) for start, lanes in spans]
         if fetches:

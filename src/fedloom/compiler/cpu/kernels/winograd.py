@@ -110,9 +110,8 @@ def blocks(k: Kernel, tiles: Array, prepared: Array, finish: Finish, step: int =
     places = slides(line, inputs, step)
     fewest = math.ceil(BLOCK / places)
     block = fewest * max(1, BLOCK_BYTES // (4 * many * (line + places * outputs) * fewest))
-    if (
-        not step and 4 * many * inputs * outputs > 2 * RESIDENT_BYTES
-    ):  # each block reads the filters from afar
+    wide = 4 * many * inputs * outputs > 2 * RESIDENT_BYTES  # each block then reads the filters from afar
+    if wide and not step:
         fewest, most = WIDE_BLOCK
         block = packing.even(math.prod(cells), max(fewest, min(most, math.prod(cells) // 4)), 2)
     for first, size in k.divided_tiles(math.prod(cells), block):
