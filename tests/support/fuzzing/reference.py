@@ -194,6 +194,8 @@ class OtherRounding(TorchDispatchMode):
         first, spread = tree_leaves(results)[0], self.extremes == "spread"
         if name == "convolution":
             self._transform_error(first, *args)
+            if args[6]:  # a transposed one is the input's gradient of a plain one
+                self._input_gradient_error(first, args[0], first, *args[1:6], False, *args[7:])
         if name == "convolution_backward" and first is not None:
             self._input_gradient_error(first, *args)
         if name == "convolution_backward" and results[1] is not None:
