@@ -18,6 +18,7 @@ from fedloom.compiler.cpu.kernels.product import (
     cleared,
     moved,
     part,
+    prefetch,
     product,
     swapped,
 )
@@ -100,7 +101,7 @@ def dense_copy(k: Kernel, matrix: Array) -> Array:
     copy = k.scratch(rows, (-(-columns // CACHE_LINE) | 1) * CACHE_LINE)
     with k.loop(rows) as row:
         for first, size in k.tiles(columns, CACHE_LINE):
-            matrix.at(row + AHEAD, first).prefetch()
+            prefetch(matrix.at(row, first), size, AHEAD)
             for start in range(0, size, lanes):
                 values = matrix.load(row, first + start, lanes=min(lanes, size - start))
                 copy.store(values, row, first + start)

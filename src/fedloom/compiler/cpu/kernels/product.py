@@ -160,10 +160,10 @@ def _outer(k: Kernel, rows: list[Array], panel: Array, columns: int, paired: boo
     return [[next(results) for _ in spans] for _ in rows]
 
 
-def prefetch(row: Array, columns: int) -> None:
-    """Start to fetch these columns of a later row of the matrix."""
+def prefetch(row: Array, columns: int, ahead: int = AHEAD) -> None:
+    """Start to fetch these columns of the row that lies so many rows `ahead`."""
     for start in range(0, columns, CACHE_LINE):
-        row.shifted(AHEAD * row.strides[0] + start).prefetch()
+        row.shifted(ahead * row.strides[0] + start).prefetch()
 
 
 def _dot(k: Kernel, rows: list[Array], panel: Array, columns: int) -> Tile:

@@ -8,7 +8,7 @@ multiplied with the zeros too, as in PyTorch.
 from fedloom.compiler.cpu.kernels import packing
 from fedloom.compiler.cpu.kernels.bits import WORD, as_bits, set_bits
 from fedloom.compiler.cpu.kernels.emit import I32, I64, Array, Index, Kernel, Value
-from fedloom.compiler.cpu.kernels.product import CACHE_LINE, Finish, part, swapped
+from fedloom.compiler.cpu.kernels.product import Finish, part, prefetch, swapped
 
 FEWEST_VECTORS = 8  # in a row of the result; fewer sums would wait for each other
 ROWS, COLUMNS = 128, 256  # of the block of sums that one thread works on
@@ -59,8 +59,7 @@ def _by_rows(k: Kernel, a: Array) -> tuple[Array, Array]:
     (rows, terms), lanes = a.shape, k.target.lanes
     copy, live = k.scratch(rows, terms), k.scratch(rows, kind=I64)
     with k.loop(rows) as row:
-        for start in range(0, terms, CACHE_LINE):
-            a.at(row + packing.AHEAD, start).prefetch()
+        prefetch(a.at(row), terms, packing.AHEAD)
         word = k.value(0)
         for start in range(0, terms, lanes):
             values = a.load(row, start, lanes=min(lanes, terms - start))
